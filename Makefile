@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo lint test test-slow
+
+install: .venv/installed
+
+# mmcv asks for the OpenCV build that needs libGL. The headless one has the same API and runs anywhere.
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip uninstall --yes opencv-python opencv-python-headless
+	$(BIN)/pip install --no-deps opencv-python-headless
+	touch $@
+
+demo: install
+	$(BIN)/densevit demo
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -m slow

@@ -1,0 +1,3 @@
+from densevit.cli import main
+
+main()

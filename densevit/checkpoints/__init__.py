@@ -1,0 +1,1 @@
+"""Safe reading of weights, and one pure converter per foreign layout."""

@@ -1,0 +1,38 @@
+"""The `densevit` command.
+
+Each public module here is one command: its docstring is the help, `add_arguments` declares its flags,
+and `run` does the work. Only `run` may import torch, so that `--help` answers at once.
+"""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from densevit import __version__
+from densevit.errors import UserError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="densevit", description="Vision transformers for dense prediction.")
+    parser.add_argument("--version", action="version", version=f"densevit {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        if not found.name.startswith("_"):
+            module = import_module(f"{__name__}.{found.name}")
+            summary = (module.__doc__ or "").partition("\n")[0]
+            command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    try:
+        args.run(args)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Data sets, their checks, downloads and generated scenes."""

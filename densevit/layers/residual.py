@@ -1,0 +1,56 @@
+"""Residual branches, and the transformer block made of two."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def drop_path_rates(rate: float, depths: list[int] | tuple[int, ...]) -> list[list[float]]:
+    """Each stage's rates, rising linearly from 0 to `rate` over all blocks."""
+    steps = max(sum(depths) - 1, 1)
+    return [
+        [rate * (sum(depths[:stage]) + block) / steps for block in range(depth)]
+        for stage, depth in enumerate(depths)
+    ]
+
+
+def add_branch(x: Tensor, branch: Tensor, drop_rate: float, sample_dims: int = 1) -> Tensor:
+    """x + branch, with the branch dropped per sample. The first `sample_dims` axes index samples."""
+    if drop_rate == 0:
+        return x + branch
+    shape = (*x.shape[:sample_dims], *[1] * (x.ndim - sample_dims))
+    scale = x.new_empty(shape).bernoulli_(1 - drop_rate).div_(1 - drop_rate)
+    return torch.addcmul(x, branch, scale)
+
+
+class Residual(nn.Module):
+    """x + DropPath(branch(norm(x), ...)). `kind` is "attention", "mlp" or "conv"."""
+
+    def __init__(
+        self, kind: str, norm: nn.Module, branch: nn.Module, drop_path: float = 0.0, sample_dims: int = 1
+    ) -> None:
+        super().__init__()
+        self.kind = kind
+        self.norm = norm
+        self.branch = branch
+        self.drop_path = drop_path
+        self.sample_dims = sample_dims
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        rate = self.drop_path if self.training else 0.0
+        return add_branch(x, self.branch(self.norm(x), *context), rate, self.sample_dims)
+
+
+class TransformerBlock(nn.Module):
+    """Pre-norm attention, then a pre-norm MLP, on channels-last tokens. `context` goes to the attention."""
+
+    def __init__(
+        self, width: int, attention: nn.Module, mlp: nn.Module, drop_path: float = 0.0, eps: float = 1e-6
+    ) -> None:
+        super().__init__()
+        self.attention = Residual("attention", nn.LayerNorm(width, eps), attention, drop_path)
+        self.mlp = Residual("mlp", nn.LayerNorm(width, eps), mlp, drop_path)
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        return self.mlp(self.attention(x, *context))

@@ -1,0 +1,21 @@
+"""Supplies `mmcv._ext`, mmcv's compiled operations, where the real one is absent."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class ExtensionFinder(MetaPathFinder, Loader):
+    """Stands last on `sys.meta_path`, so a compiled extension is always found before it."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, origin="densevit") if name == "mmcv._ext" else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = import_module("densevit.mmcv_ops.extension").operation
+
+
+def install() -> None:
+    sys.meta_path.append(ExtensionFinder())

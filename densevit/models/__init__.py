@@ -1,0 +1,1 @@
+"""Backbones, necks, and the models of each task."""

@@ -1,0 +1,156 @@
+"""The contract of every backbone, and all that they share."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, ClassVar, Self
+
+import torch
+from mmengine.model import BaseModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from densevit.checkpoints.loading import fit, load_backbone, under
+from densevit.checkpoints.reading import State
+from densevit.errors import UserError, unknown_name
+from densevit.layers.recompute import recompute
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Published ImageNet weights, and the RGB normalisation that they expect."""
+
+    source: str
+    mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
+    std: tuple[float, float, float] = (58.395, 57.12, 57.375)
+
+
+class Backbone(BaseModule):
+    """Takes an NCHW batch of any size and returns a tuple of NCHW maps.
+
+    A family sets the three tables, implements `forward_stages` and `stage_parts`, initialises its weights
+    in the constructor, and ends the constructor with `self.freeze()`.
+
+    Args:
+        arch: A name in `archs`, or a dict of that table's fields.
+        channels, strides: Those of every stage's output.
+        out_indices: The stages to return. Later ones are not run.
+        frozen_stages: -1 freezes nothing, 0 the stem, and n the stem and the first n stages.
+        norm_eval: Keeps BatchNorm's running statistics fixed during training.
+        with_cp: Recomputes blocks in the backward pass, to save memory.
+        init_cfg: `dict(type='Pretrained', checkpoint=SOURCE)`; "imagenet" means the published weights.
+    """
+
+    family: ClassVar[str]  # backbones are named <family>_<arch>
+    archs: ClassVar[Mapping[str, Any]]  # a frozen dataclass for each size
+    imagenet: ClassVar[Mapping[str, Weights]] = {}
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, Any],
+        channels: Sequence[int],
+        strides: Sequence[int],
+        out_indices: Sequence[int],
+        frozen_stages: int,
+        norm_eval: bool,
+        with_cp: bool,
+        init_cfg: Mapping[str, Any] | None,
+    ) -> None:
+        super().__init__(init_cfg)
+        stages = len(channels)
+        if not out_indices or not all(-stages <= index < stages for index in out_indices):
+            raise UserError(f"out_indices={out_indices} must name stages from 0 to {stages - 1}.")
+        if not -1 <= frozen_stages <= stages:
+            raise UserError(f"frozen_stages={frozen_stages} must be from -1 to {stages}.")
+        self.arch = arch
+        self.out_indices = tuple(index % stages for index in out_indices)
+        self.out_channels = tuple(channels[index] for index in self.out_indices)
+        self.out_strides = tuple(strides[index] for index in self.out_indices)
+        self.frozen_stages = frozen_stages
+        self.norm_eval = norm_eval
+        self.with_cp = with_cp
+
+    @classmethod
+    def sizes(cls, arch: str | Mapping[str, Any]) -> Any:
+        """The row of `archs` for a name, or a new row from a dict of its fields."""
+        if not isinstance(arch, str):
+            return type(next(iter(cls.archs.values())))(**arch)
+        if arch not in cls.archs:
+            raise unknown_name(f"{cls.__name__} arch", arch, cls.archs)
+        return cls.archs[arch]
+
+    @abstractmethod
+    def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
+        """Yields each stage's NCHW output in turn."""
+
+    @abstractmethod
+    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
+        """What makes up the stem, and then each stage."""
+
+    def convert_weights(self, state: State) -> State:
+        """Turns any known layout into ours. Ours, and keys it does not know, pass unchanged."""
+        return state
+
+    def may_stay_new(self, key: str) -> bool:
+        """Whether only dense models have this tensor, so that ImageNet weights need not fill it."""
+        return False
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        maps = list(islice(self.forward_stages(images), max(self.out_indices) + 1))
+        return tuple(maps[index] for index in self.out_indices)
+
+    def run(self, block: nn.Module, *inputs: Any) -> Any:
+        """Calls a block, without keeping its activations under `with_cp`."""
+        return recompute(block, *inputs) if self.with_cp and torch.is_grad_enabled() else block(*inputs)
+
+    def freeze(self) -> None:
+        """Freezes what `frozen_stages` names, and stages that never run: DDP waits for all gradients."""
+        for part in self._frozen_parts():
+            part.requires_grad_(False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        fixed = [part for part in self._frozen_parts() if isinstance(part, nn.Module)]
+        if self.norm_eval:
+            fixed += [module for module in self.modules() if isinstance(module, _BatchNorm)]
+        for module in fixed:
+            module.eval()
+        return self
+
+    def init_weights(self) -> None:
+        """Loads the weights that `init_cfg` names. Random values come from the constructor."""
+        if self.init_cfg:
+            if not isinstance(self.init_cfg, Mapping) or self.init_cfg.get("type") != "Pretrained":
+                raise UserError("A backbone's init_cfg is None or dict(type='Pretrained', checkpoint=...).")
+            source = self.init_cfg["checkpoint"]
+            load_backbone(self, self.published().source if source == "imagenet" else source)
+        self.is_init = True
+
+    def published(self) -> Weights:
+        """The published ImageNet weights of this size."""
+        if not isinstance(self.arch, str) or self.arch not in self.imagenet:
+            raise UserError(
+                f"{type(self).__name__} has no published weights for arch={self.arch}. "
+                "Give --pretrained PATH, or train from scratch with --pretrained none."
+            )
+        return self.imagenet[self.arch]
+
+    def _frozen_parts(self) -> list[nn.Module | nn.Parameter]:
+        parts = self.stage_parts()
+        groups = parts[: self.frozen_stages + 1] + parts[max(self.out_indices) + 2 :]
+        return [part for group in groups for part in group]
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
+        """Converts and verifies on every load path: the hosts' own loaders would only warn."""
+        result = fit(self, under(state_dict, prefix))
+        if fault := result.fault():
+            raise UserError(
+                f"The weights under {prefix!r} do not fit {type(self).__name__}: {fault}. Weights for the "
+                "backbone alone go in its init_cfg=dict(type='Pretrained', checkpoint=...)."
+            )
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            del state_dict[key]
+        state_dict.update({prefix + key: value for key, value in result.state().items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,0 +1,1 @@
+"""Faster parts for mmdet's detectors, with equal results."""

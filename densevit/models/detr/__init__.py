@@ -1,0 +1,1 @@
+"""DETR: mathematics on plain tensors, under a thin detector for mmdet."""

@@ -1,0 +1,1 @@
+"""Triton kernels, each behind the operation of the same name."""
