@@ -45,6 +45,7 @@ class Backbone(BaseModule):
     family: ClassVar[str]  # backbones are named <family>_<arch>
     archs: ClassVar[Mapping[str, Any]]  # a frozen dataclass for each size
     imagenet: ClassVar[Mapping[str, Weights]] = {}
+    classifier_options: ClassVar[Mapping[str, Any]] = dict(out_indices=(-1,))  # defaults under a classifier
 
     def __init__(
         self,
@@ -99,6 +100,10 @@ class Backbone(BaseModule):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = list(islice(self.forward_stages(images), max(self.out_indices) + 1))
         return tuple(maps[index] for index in self.out_indices)
+
+    def pooled(self, images: Tensor) -> tuple[Tensor, ...]:
+        """What a classifier's Linear reads, B x C. A distillation token gives a second entry."""
+        return (self(images)[-1].mean((2, 3)),)
 
     def run(self, block: nn.Module, *inputs: Any) -> Any:
         """Calls a block, without keeping its activations under `with_cp`."""
