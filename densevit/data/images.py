@@ -1,0 +1,91 @@
+"""The one rule for reading images: as a viewer shows them, in 8-bit colour, up to a pixel limit."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+from densevit.errors import UserError
+
+MAX_PIXELS = 80_000_000
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"})
+
+ImageSource = str | os.PathLike[str] | Image.Image
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left behind by an archiver."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def list_images(folder: str | os.PathLike[str]) -> list[Path]:
+    """The images in and below a folder, sorted."""
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        here = Path(parent).resolve()
+        # A link back to a folder above would be walked without end.
+        folders[:] = [
+            name
+            for name in folders
+            if not is_clutter(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        found += [
+            os.path.join(parent, name)
+            for name in files
+            if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES and not is_clutter(name)
+        ]
+    return [Path(path) for path in sorted(found)]
+
+
+def name_of(source: ImageSource) -> str:
+    return "The image" if isinstance(source, Image.Image) else os.fspath(source)
+
+
+def check_pixels(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UserError(
+            f"{name} is {width}x{height}, above the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
+        )
+
+
+@contextmanager
+def open_image(source: ImageSource) -> Iterator[Image.Image]:
+    """An image within the limit, not yet decoded. A failure to decode it in the block names the file."""
+    name = name_of(source)
+    try:
+        with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
+            check_pixels(name, *image.size)
+            yield image
+    except Image.DecompressionBombError:
+        raise UserError(f"{name} is above the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
+    except FileNotFoundError:
+        raise UserError(f"{name} does not exist.") from None
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow raises all three for damaged files
+        raise UserError(f"{name} is not a readable image ({error}). Replace or remove it.") from error
+
+
+def check_mode(name: str, image: Image.Image) -> None:
+    if image.mode in ("I", "F"):
+        raise UserError(
+            f"{name} has signed or 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits."
+        )
+
+
+def read_image(source: ImageSource) -> np.ndarray:
+    """(H, W, 3) uint8 in BGR order, which the hosts' pipelines expect.
+
+    EXIF orientation is applied, alpha is dropped, and 16 bits are cut to their upper 8.
+    """
+    with open_image(source) as image:
+        check_mode(name_of(source), image)
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I;16"):
+            return cv2.cvtColor((np.asarray(upright) >> 8).astype(np.uint8), cv2.COLOR_GRAY2BGR)
+        upright.info.pop("transparency", None)
+        return cv2.cvtColor(
+            np.asarray(upright if upright.mode == "RGB" else upright.convert("RGB")), cv2.COLOR_RGB2BGR
+        )
