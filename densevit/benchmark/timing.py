@@ -1,0 +1,63 @@
+"""Times several functions in turn, so that a machine's changing load falls on all of them alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from densevit.benchmark.operations import Work
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call. `warmup` is the total of the calls that were left out, compilation included."""
+
+    median: float
+    low: float  # the quartiles
+    high: float
+    repeats: int
+    warmup: float
+
+    def __str__(self) -> str:
+        return f"{duration(self.median)} ±{(self.high - self.low) / 2 / self.median:.0%}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def time_alternately(
+    works: Mapping[str, Work],
+    device: torch.device | str = "cpu",
+    repeats: int = 5,
+    warmup: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, Timing]:
+    """Calls each function `warmup + repeats` times. CUDA is timed by its events, a CPU by `clock`."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(warmup + repeats):
+        for name, work in works.items():
+            seconds[name].append(time_once(work, device, clock))
+    timings = {}
+    for name, times in seconds.items():
+        median, low, high = np.percentile(times[warmup:], [50, 25, 75]).tolist()
+        timings[name] = Timing(median, low, high, repeats, sum(times[:warmup]))
+    return timings
+
+
+def time_once(
+    work: Work, device: torch.device | str, clock: Callable[[], float] = time.perf_counter
+) -> float:
+    if torch.device(device).type != "cuda":
+        began = clock()
+        work()
+        return clock() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
