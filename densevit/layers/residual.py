@@ -15,9 +15,9 @@ def drop_path_rates(rate: float, depths: list[int] | tuple[int, ...]) -> list[li
     ]
 
 
-def add_branch(x: Tensor, branch: Tensor, drop_rate: float, sample_dims: int = 1) -> Tensor:
+def add_branch(x: Tensor, branch: Tensor, drop_rate: float | Tensor, sample_dims: int = 1) -> Tensor:
     """x + branch, with the branch dropped per sample. The first `sample_dims` axes index samples."""
-    if drop_rate == 0:
+    if not isinstance(drop_rate, Tensor) and drop_rate == 0:
         return x + branch
     shape = (*x.shape[:sample_dims], *[1] * (x.ndim - sample_dims))
     scale = x.new_empty(shape).bernoulli_(1 - drop_rate).div_(1 - drop_rate)
@@ -34,7 +34,7 @@ class Residual(nn.Module):
         self.kind = kind
         self.norm = norm
         self.branch = branch
-        self.drop_path = drop_path
+        self.drop_path: float | Tensor = drop_path
         self.sample_dims = sample_dims
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:

@@ -1,0 +1,86 @@
+"""Compiles a model's repeated blocks and its heads, in place. Checkpoint keys do not change.
+
+Blocks of one shape share their compiled code, so this takes a fraction of the time that the whole model
+would. A block is a module that holds a `Residual`. Any other module takes part by naming its tensor-in,
+tensor-out methods in a class attribute, `compiled_methods`.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from mmengine.logging import print_log
+from torch import nn
+
+from densevit.layers.residual import Residual
+
+# All stages share one `forward`, so torch's limit of 8 versions is too low. Past this one, a new size runs
+# eagerly.
+VERSIONS_PER_METHOD = 48
+
+
+def compile_model(
+    model: nn.Module, varying_sizes: bool, training: bool = True, backend: str | Callable = "inductor"
+) -> bool:
+    """Compiles either the calls that keep gradients or those that do not. Returns whether it could.
+
+    Validation within a training run therefore stays eager: its image sizes differ from the crop's.
+    With `varying_sizes`, sizes are symbolic from the first call on, and one version serves all images.
+    """
+    device = next(model.parameters()).device
+    if not can_compile(device.type, backend):
+        return False
+    for unit in model.modules():
+        if isinstance(unit, Residual) and unit.drop_path:
+            # Each block has its own rate, and as a number that would be compiled into its own version.
+            unit.drop_path = torch.as_tensor(unit.drop_path, device=device)
+    for module, name in compiled_parts(model):
+        compile_method(module, name, training, dynamic=varying_sizes, backend=backend)
+    return True
+
+
+def compiled_parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The outermost blocks and marked methods."""
+    is_block = any(isinstance(child, Residual) for child in module.children())
+    runs = type(module).forward is not nn.Module.forward  # a ModuleList only holds its children
+    names = getattr(module, "compiled_methods", ("forward",) if runs and is_block else ())
+    if isinstance(module, Residual):
+        names = ("forward",)
+    yield from ((module, name) for name in names)
+    if "forward" not in names:
+        for child in module.children():
+            yield from compiled_parts(child)
+
+
+def compile_method(
+    module: nn.Module, name: str, training: bool, finish: Callable = lambda result: result, **options: Any
+) -> None:
+    """Replaces one method of one module. `finish` receives each result of the compiled code."""
+    limits = torch._dynamo.config
+    limits.recompile_limit = max(limits.recompile_limit, VERSIONS_PER_METHOD)
+    eager = getattr(module, name).__func__
+    compiled = torch.compile(eager, **options)
+
+    @wraps(eager)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() != training:
+            return eager(self, *args, **kwargs)
+        return finish(compiled(self, *args, **kwargs))
+
+    # A deep copy, such as a weight average, rebinds a method to itself. A closure would run the original.
+    setattr(module, name, MethodType(method, module))
+
+
+@cache
+def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
+    """Tries a small function, and says once if this host cannot compile."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(8, device=device))
+    except Exception as error:  # no C compiler, no Triton, an old card or Python: each has its own type
+        cause = str(error).strip().partition("\n")[0]
+        print_log(f"This host cannot compile, so the model runs eagerly: {cause}", "current", logging.WARNING)
+        return False
+    return True

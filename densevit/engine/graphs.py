@@ -1,0 +1,49 @@
+"""Replays the fixed-size parts of a step as CUDA graphs, through `torch.compile`'s own capture."""
+
+import logging
+from typing import Any
+
+import torch
+from mmengine.logging import print_log
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from densevit.engine.compilation import can_compile, compile_method, compiled_parts
+from densevit.models.backbones.base import Backbone
+
+
+def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
+    """Like `compile_model`, for inputs of one size. Returns whether it could.
+
+    The backbone becomes one graph, and each compiled method outside it another. Every new input size is
+    compiled and recorded afresh, and keeps its own memory.
+    """
+    if not next(model.parameters()).is_cuda:
+        print_log("CUDA graphs need a CUDA device, so the model runs eagerly.", "current", logging.WARNING)
+        return False
+    if not can_compile("cuda"):
+        return False
+    for module, name in replayed_parts(model):
+        compile_method(module, name, training, finish=_copy_out, dynamic=False, mode="reduce-overhead")
+    model.register_forward_pre_hook(_begin_step)
+    return True
+
+
+def replayed_parts(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    backbones = [module for module in model.modules() if isinstance(module, Backbone)]
+    inside = {module for backbone in backbones for module in backbone.modules()}
+    others = [(module, name) for module, name in compiled_parts(model) if module not in inside]
+    return [(backbone, "forward") for backbone in backbones] + others
+
+
+def _copy_out(result: Any) -> Any:
+    """The next replay overwrites a graph's outputs, which logging or a sliding window may still hold."""
+    return tree_map_only(Tensor, Tensor.clone, result)
+
+
+def _begin_step(model: nn.Module, inputs: Any) -> None:
+    if torch.is_grad_enabled():
+        for parameter in model.parameters():
+            if parameter.grad is not None:  # being accumulated, perhaps in a graph's own memory
+                parameter.grad = parameter.grad.clone()
+    torch.compiler.cudagraph_mark_step_begin()
