@@ -15,11 +15,13 @@ def drop_path_rates(rate: float, depths: list[int] | tuple[int, ...]) -> list[li
     ]
 
 
-def add_branch(x: Tensor, branch: Tensor, drop_rate: float | Tensor, sample_dims: int = 1) -> Tensor:
-    """x + branch, with the branch dropped per sample. The first `sample_dims` axes index samples."""
+def add_branch(
+    x: Tensor, branch: Tensor, drop_rate: float | Tensor, sample_axes: tuple[int, ...] = (0,)
+) -> Tensor:
+    """x + branch, with the branch dropped per sample. Each index of `sample_axes` draws its own lot."""
     if not isinstance(drop_rate, Tensor) and drop_rate == 0:
         return x + branch
-    shape = (*x.shape[:sample_dims], *[1] * (x.ndim - sample_dims))
+    shape = [size if axis in sample_axes else 1 for axis, size in enumerate(x.shape)]
     scale = x.new_empty(shape).bernoulli_(1 - drop_rate).div_(1 - drop_rate)
     return torch.addcmul(x, branch, scale)
 
@@ -28,18 +30,23 @@ class Residual(nn.Module):
     """x + DropPath(branch(norm(x), ...)). `kind` is "attention", "mlp" or "conv"."""
 
     def __init__(
-        self, kind: str, norm: nn.Module, branch: nn.Module, drop_path: float = 0.0, sample_dims: int = 1
+        self,
+        kind: str,
+        norm: nn.Module,
+        branch: nn.Module,
+        drop_path: float = 0.0,
+        sample_axes: tuple[int, ...] = (0,),
     ) -> None:
         super().__init__()
         self.kind = kind
         self.norm = norm
         self.branch = branch
         self.drop_path: float | Tensor = drop_path
-        self.sample_dims = sample_dims
+        self.sample_axes = sample_axes
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         rate = self.drop_path if self.training else 0.0
-        return add_branch(x, self.branch(self.norm(x), *context), rate, self.sample_dims)
+        return add_branch(x, self.branch(self.norm(x), *context), rate, self.sample_axes)
 
 
 class TransformerBlock(nn.Module):

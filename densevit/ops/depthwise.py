@@ -1,0 +1,40 @@
+"""Depthwise convolution of a channels-last grid."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from densevit.ops import backend
+
+
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[B, H, W, C] by odd kernels [C, 1, k, k], zero-padded to keep the size."""
+    x = x.permute(0, 3, 1, 2)
+    # oneDNN has no fast weight gradient for depthwise kernels wider than 3.
+    slow_gradient = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.shape[-1] > 3
+    if slow_gradient and not (backend.is_plain() or torch.compiler.is_compiling()):
+        return _WideKernel.apply(x, weight, bias).permute(0, 2, 3, 1)
+    return _convolve(x, weight, bias, weight.shape[-1] // 2).permute(0, 2, 3, 1)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    return F.conv2d(x, weight, bias, padding=padding, groups=weight.shape[0])
+
+
+class _WideKernel(torch.autograd.Function):
+    """Takes the weight gradient as a forward convolution, with the output's gradient as its kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _convolve(x, weight, bias, weight.shape[-1] // 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        padding = weight.shape[-1] // 2
+        per_image = [_convolve(x[i : i + 1], grad[i, :, None], None, padding) for i in range(len(x))]
+        grad_weight = torch.cat(per_image).sum(0).unsqueeze(1)
+        return _convolve(grad, weight.flip(2, 3), None, padding), grad_weight, grad.sum((0, 2, 3))
