@@ -1,0 +1,112 @@
+"""Flags that several commands share."""
+
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmengine import Config
+
+CONFIG_HELP = "a path, a shipped name such as mpvit_upernet_ade20k, or mmdet::... / mmseg::..."
+WEIGHTS_HELP = "a path, a URL or hf:OWNER/NAME"
+
+
+class ConfigOptions(Action):
+    """Reads KEY=VALUE pairs as OpenMMLab's tools do. Repeating the flag adds to them."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: Any, option_string: str | None = None
+    ) -> None:
+        from mmengine import DictAction
+
+        for pair in values:
+            try:
+                DictAction([], self.dest)(parser, namespace, [pair])
+            except (ValueError, AssertionError):
+                parser.error(f"{option_string} takes KEY=VALUE pairs with balanced brackets, not {pair!r}")
+
+
+def add_config(parser: ArgumentParser) -> None:
+    """CONFIG, --data-root and --cfg-options, which `config_from` reads."""
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, in place of the config's")
+    add_cfg_options(parser)
+
+
+def add_cfg_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action=ConfigOptions,
+        default={},
+        metavar="KEY=VALUE",
+        help="changes to the config, such as model.backbone.with_cp=True",
+    )
+
+
+def add_device(parser: ArgumentParser) -> None:
+    """--device and --precision, for `choose_device` and `choose_precision`."""
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        default="auto",
+        help="auto is bf16 for training on a GPU that has it, and fp32 otherwise",
+    )
+
+
+def add_run(parser: ArgumentParser) -> None:
+    """What `train` and `test` have in common, which `run_config_from` reads."""
+    add_config(parser)
+    add_device(parser)
+    parser.add_argument(
+        "--work-dir", metavar="DIR", help="for the results (default: work_dirs/<config name>)"
+    )
+    parser.add_argument(
+        "--amp",
+        action="store_const",
+        dest="precision",
+        const="mixed",
+        help="mixed precision: bf16, or fp16 on a GPU without it",
+    )
+    parser.add_argument(
+        "--compile",
+        nargs="?",
+        choices=["off", "blocks", "graphs"],
+        const="blocks",
+        default="off",
+        help="compile the model's blocks, or replay a model of fixed input size as CUDA graphs",
+    )
+    parser.add_argument(
+        "--backend",
+        choices=["auto", "plain", "triton"],
+        default="auto",
+        help="the operations' fast torch paths, their plain definitions, or Triton kernels",
+    )
+    parser.add_argument(
+        "--launcher",
+        choices=["none", "pytorch", "slurm", "mpi"],
+        help="what started the processes (default: found from the environment)",
+    )
+    parser.add_argument("--local-rank", "--local_rank", help=SUPPRESS)  # torch.distributed.launch adds it
+
+
+def config_from(args: Namespace) -> "Config":
+    from densevit.configure.loading import load_config
+    from densevit.configure.overrides import set_data_root
+
+    config = load_config(args.config, args.cfg_options)
+    # Data sets copied data_root when the file was read, so the option alone would change nothing.
+    if root := args.data_root or args.cfg_options.get("data_root"):
+        set_data_root(config, root)
+    return config
+
+
+def run_config_from(args: Namespace) -> "Config":
+    config = config_from(args)
+    default = config.get("work_dir") or Path("work_dirs", Path(config.filename).stem)
+    config.work_dir = str(Path(args.work_dir or default).expanduser())
+    config.launcher = args.launcher
+    return config

@@ -1,0 +1,82 @@
+"""What the command line's flags change in a config. Every function edits in place."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+
+from densevit.errors import UserError
+
+SPLITS = ("train", "val", "test")
+
+
+def set_data_root(config: Config, folder: str | os.PathLike[str]) -> None:
+    """Points every data set, and every evaluator's annotation file, at `folder`."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise UserError(f"--data-root {root} is not a folder.")
+    if (root / "ADEChallengeData2016").is_dir():
+        root /= "ADEChallengeData2016"
+    for split in SPLITS:
+        for dataset in datasets_in(config.get(f"{split}_dataloader")):
+            previous = dataset.get("data_root")
+            dataset["data_root"] = str(root)
+            for metric in dicts_in(config.get(f"{split}_evaluator")):
+                file = Path(metric.get("ann_file") or "")
+                if previous and file.name and file.is_relative_to(previous):
+                    metric["ann_file"] = str(root / file.relative_to(previous))
+    if "data_root" in config:
+        config.data_root = str(root)
+
+
+def set_pretrained(config: Config, source: str) -> None:
+    """Starts training from `source` alone: a backbone, a whole model, or "none"."""
+    for part in dicts_in(config.model):
+        part.pop("pretrained", None)
+        if is_pretrained(part.get("init_cfg")):
+            part["init_cfg"] = None
+    config.load_from = None if source.lower() == "none" else source
+
+
+def set_tta(config: Config) -> None:
+    """Tests with the config's augmentations, or for a detector that has none, with flips."""
+    datasets = datasets_in(config.test_dataloader)
+    if "tta_pipeline" not in config and config.get("default_scope") == "mmdet":
+        *loading, pack = datasets[0]["pipeline"]
+        if "meta_keys" in pack:
+            pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
+        flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
+        config.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, [pack]])]
+        merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=100)
+        config.setdefault("tta_model", dict(type="DetTTAModel", tta_cfg=merging))
+    if "tta_pipeline" not in config or "tta_model" not in config:
+        raise UserError("--tta needs `tta_pipeline` and `tta_model` in the config. Add them, or drop --tta.")
+    if config.tta_model["type"] == "DetTTAModel" and any("mask_head" in d for d in dicts_in(config.model)):
+        raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
+    for dataset in datasets:
+        dataset["pipeline"] = config.tta_pipeline
+    config.model = dict(config.tta_model, module=config.model)
+
+
+def is_pretrained(init_cfg: Any) -> bool:
+    return isinstance(init_cfg, dict) and init_cfg.get("type") == "Pretrained"
+
+
+def datasets_in(loader: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The innermost data sets of a loader's config, inside any that repeat or concatenate them."""
+    if not loader:
+        return []
+    inner = [loader["dataset"]] if "dataset" in loader else loader.get("datasets")
+    return [dataset for part in inner for dataset in datasets_in(part)] if inner else [loader]
+
+
+def dicts_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every dict in nested dicts and lists, outermost first."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from dicts_in(item)
