@@ -1,0 +1,93 @@
+import hashlib
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from zipfile import ZipFile
+
+import pytest
+
+from densevit.cli import main
+from densevit.data import download as module
+from densevit.data.download import Archive, Download, download
+from densevit.errors import UserError
+
+FILES = {"val/a.jpg": "a", "val/b.jpg": "b", "notes/wanted.json": "{}", "notes/other.json": "[]"}
+WANTED = {name: text for name, text in FILES.items() if "other" not in name}
+
+
+@pytest.fixture
+def served(tmp_path):
+    path = tmp_path / "server" / "set.zip"
+    path.parent.mkdir()
+    with ZipFile(path, "w") as file:
+        for name, text in FILES.items():
+            file.writestr(name, text)
+    return path
+
+
+@pytest.fixture
+def archive(served, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served.parent))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    digest = hashlib.sha1(served.read_bytes()).hexdigest()
+    yield Archive(f"http://127.0.0.1:{server.server_port}/set.zip", digest, ("val", "notes/wanted.json"))
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "my data"
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_text("latin-1") for path in files}
+
+
+def test_the_command_unpacks_once(archive, served, out, monkeypatch):
+    monkeypatch.setattr(module, "DOWNLOADS", {"coco": Download("unused", "terms", (archive,))})
+    main(["download", "COCO", "--out", str(out)])
+    served.unlink()
+    main(["download", "coco", "--out", str(out)])
+    assert contents(out) == WANTED
+
+
+def test_an_interruption_leaves_no_part_and_needs_no_second_download(archive, served, out, monkeypatch):
+    def interrupted(names, description):
+        yield names[0]
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, "track", interrupted)
+        download([archive], out)
+    assert list(contents(out)) == ["set.zip"]
+    served.unlink()
+    download([archive], out)
+    assert contents(out).items() >= WANTED.items()
+
+
+def test_leftovers_of_a_killed_run_are_not_used(archive, out):
+    (out / ".set.zip.unfinished" / "val").mkdir(parents=True)
+    (out / ".set.zip.unfinished" / "val" / "half.jpg").touch()
+    (out / "val").mkdir()
+    download([archive], out)
+    assert contents(out) == WANTED
+
+
+def test_the_users_files_are_kept(archive, out):
+    (out / "notes").mkdir(parents=True)
+    (out / "notes" / "wanted.json").write_text("edited")
+    download([archive], out)
+    assert contents(out) == WANTED | {"notes/wanted.json": "edited"}
+
+
+def test_a_cut_off_or_absent_file_is_an_error(archive, served, out):
+    served.write_bytes(served.read_bytes()[:100])
+    with pytest.raises(UserError, match="cut off"):
+        download([archive], out)
+    with pytest.raises(UserError, match=r"Could not download .*404"):
+        download([replace(archive, url=archive.url + "x")], out)
+    assert list(out.iterdir()) == []
