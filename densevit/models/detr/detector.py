@@ -1,0 +1,108 @@
+"""DETR (Carion et al., 2020) as an mmdet detector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmdet.models.detectors import BaseDetector
+from mmdet.registry import MODELS as HOST_MODELS
+from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from densevit.checkpoints.loading import fit, under
+from densevit.checkpoints.reading import State
+from densevit.errors import UserError
+from densevit.models.detr.conversion import convert_detr
+from densevit.models.detr.heads import PredictionHeads, detections
+from densevit.models.detr.loss import HungarianLoss
+from densevit.models.detr.parts import built
+from densevit.models.detr.positions import padding_mask
+from densevit.models.detr.samples import sizes_on, targets_of
+from densevit.models.detr.transformer import DETRTransformer
+from densevit.registry import MODELS
+
+Part = Mapping[str, Any] | nn.Module
+
+
+@MODELS.register_module()
+class DETR(BaseDetector):
+    """A backbone's last map, a 1x1 projection, the transformer, and shared heads on every decoder layer.
+
+    Args:
+        backbone, transformer, criterion: Configs or modules. The last two default to the paper's.
+        in_channels: Those of the backbone's last map, for a backbone without `out_channels`.
+    """
+
+    def __init__(
+        self,
+        backbone: Part,
+        num_classes: int = 80,
+        transformer: Part | None = None,
+        criterion: Part | None = None,
+        in_channels: int | None = None,
+        data_preprocessor: Part | None = None,
+        init_cfg: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(data_preprocessor, init_cfg)
+        self.num_classes = num_classes
+        self.backbone = built(backbone, HOST_MODELS)
+        if in_channels is None and not hasattr(self.backbone, "out_channels"):
+            raise UserError(
+                f"Set model.in_channels to the channels of {type(self.backbone).__name__}'s last map."
+            )
+        self.transformer = DETRTransformer() if transformer is None else built(transformer, HOST_MODELS)
+        self.projection = nn.Conv2d(in_channels or self.backbone.out_channels[-1], self.transformer.width, 1)
+        self.heads = PredictionHeads(self.transformer.width, num_classes)
+        self.criterion = HungarianLoss() if criterion is None else built(criterion, HOST_MODELS)
+
+    def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self.backbone(images)
+
+    def decode(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
+        """(layers, batch, queries, width), for the heads. `sizes` are the unpadded (height, width)s."""
+        features = self.projection(self.extract_feat(images)[-1])
+        padding = None if sizes is None else padding_mask(sizes, images.shape[2:], features.shape[2:])
+        return self.transformer(features, padding)
+
+    def _forward(self, images: Tensor, samples: list[DetDataSample] | None = None) -> tuple[Tensor, Tensor]:
+        """Every decoder layer's logits and boxes."""
+        return self.heads(self.decode(images, _unpadded_sizes(images, samples or [])))
+
+    def loss(self, images: Tensor, samples: list[DetDataSample]) -> dict[str, Tensor]:
+        targets = targets_of(
+            [sample.gt_instances for sample in samples], [sample.img_shape for sample in samples]
+        )
+        return self.criterion(*self._forward(images, samples), targets)
+
+    def predict(
+        self, images: Tensor, samples: list[DetDataSample], rescale: bool = True
+    ) -> list[DetDataSample]:
+        logits, boxes = self.heads(self.decode(images, _unpadded_sizes(images, samples))[-1])
+        sizes = []
+        for sample in samples:
+            x_scale, y_scale = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
+            sizes.append((sample.img_shape[0] / y_scale, sample.img_shape[1] / x_scale))
+        found = zip(*detections(logits, boxes, sizes_on(images.device, sizes)), strict=True)
+        results = [
+            InstanceData(bboxes=corners, scores=scores, labels=labels) for corners, scores, labels in found
+        ]
+        return self.add_pred_to_datasample(samples, results)
+
+    def convert_weights(self, state: State) -> State:
+        return convert_detr(state, self.num_classes)
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
+        """Converts and verifies for the hosts' loaders too, which go on to report a class layer's shape."""
+        result = fit(self, under(state_dict, prefix))
+        if fault := result.fault(may_differ=("heads.classes.weight", "heads.classes.bias")):
+            raise UserError(f"The weights do not fit this DETR: {fault}.")
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            del state_dict[key]
+        state_dict.update({prefix + key: value for key, value in result.given.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _unpadded_sizes(images: Tensor, samples: list[DetDataSample]) -> Tensor | None:
+    """None if nothing is padded, because attention without a mask is faster."""
+    sizes = [tuple(sample.img_shape[:2]) for sample in samples]
+    return None if all(size == images.shape[2:] for size in sizes) else sizes_on(images.device, sizes)

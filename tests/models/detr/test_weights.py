@@ -1,0 +1,134 @@
+import re
+
+import pytest
+import torch
+import torchvision
+from mmengine.runner.checkpoint import load_state_dict
+from tiny_detr import batch, mmdet_detr, randomise, tiny_detr
+
+import densevit
+from densevit.checkpoints.loading import load_backbone, load_model, load_start
+from densevit.errors import UserError
+from densevit.models.detr.conversion import COCO_ROWS
+
+
+def saved(tmp_path, content):
+    torch.save(content, tmp_path / "weights.pth")
+    return tmp_path / "weights.pth"
+
+
+def transformers_detr(positions="sine"):
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    backbone = ResNetConfig(embedding_size=2, hidden_sizes=[8, 16, 32, 64], out_features=["stage4"])
+    sizes = dict(encoder_layers=2, decoder_layers=3, d_model=16, num_queries=30, num_labels=91)
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_attention_heads": 2, f"{part}_ffn_dim": 24}
+    config = DetrConfig(backbone_config=backbone, position_embedding_type=positions, init_std=0.3, **sizes)
+    return randomise(DetrForObjectDetection(config)).eval()
+
+
+def in_original_layout(state):
+    """mmdet's state under the names of facebookresearch/detr."""
+    rules = [
+        (r"^backbone\.", "backbone.0.body."),
+        (r"^neck\.convs\.0\.conv", "input_proj"),
+        (r"^query_embedding", "query_embed"),
+        (r"^(encoder|decoder)", r"transformer.\1"),
+        (r"post_norm", "norm"),
+        (r"self_attn\.attn", "self_attn"),
+        (r"cross_attn\.attn", "multihead_attn"),
+        (r"^bbox_head\.fc_cls", "class_embed"),
+        (r"^bbox_head\.reg_ffn\.layers\.(\d)(\.0)?", r"bbox_embed.layers.\1"),
+        (r"^bbox_head\.fc_reg", "bbox_embed.layers.2"),
+        (r"ffn\.layers\.(\d)(\.0)?", lambda match: f"linear{int(match[1]) + 1}"),
+        (r"norms\.(\d)", lambda match: f"norm{int(match[1]) + 1}"),
+    ]
+    for pattern, replacement in rules:
+        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
+    return state
+
+
+@pytest.mark.parametrize(("positions", "as_file"), [("sine", False), ("learned", True)])
+@torch.no_grad()
+def test_transformers_layouts_give_its_outputs(tmp_path, positions, as_file):
+    reference = transformers_detr(positions)
+    if as_file:  # transformers writes its earlier names
+        reference.save_pretrained(tmp_path)
+    source = tmp_path / "model.safetensors" if as_file else saved(tmp_path, reference.state_dict())
+    images, samples = batch()
+    expected = reference(images, (images[:, 0] != 0).long())
+    for classes, rows in ((91, slice(None)), (80, COCO_ROWS)):
+        model = tiny_detr(classes, positions=positions).eval()
+        load_model(model, source)
+        logits, boxes = model(images, samples)
+        torch.testing.assert_close((logits[-1], boxes[-1]), (expected.logits[..., rows], expected.pred_boxes))
+
+
+@pytest.mark.parametrize("original", [False, True])
+@torch.no_grad()
+def test_mmdets_and_the_originals_layouts_give_mmdets_outputs(tmp_path, original):
+    stock, model = randomise(mmdet_detr()).eval(), tiny_detr().eval()
+    state = stock.state_dict()
+    load_model(
+        model, saved(tmp_path, dict(model=in_original_layout(state)) if original else dict(state_dict=state))
+    )
+    images, samples = batch()
+    torch.testing.assert_close(model(images, samples), stock(images, samples))
+
+
+def test_the_kept_rows_are_cocos_category_ids(shared):
+    from pycocotools.coco import COCO
+
+    ids = COCO(shared / "data/coco/annotations/instances_val2017.json").getCatIds()
+    assert [*sorted(ids), 91] == COCO_ROWS
+
+
+def test_our_own_91_classes_are_not_taken_for_coco_ids(tmp_path):
+    with pytest.raises(UserError, match=r"heads\.classes"):
+        load_model(tiny_detr(80), saved(tmp_path, tiny_detr(91).state_dict()))
+
+
+def test_other_classes_renew_only_the_class_layer(tmp_path):
+    stock, coco = randomise(mmdet_detr()), tiny_detr()
+    coco.load_state_dict(stock.state_dict())
+    source = saved(tmp_path, stock.state_dict())
+    for load in (
+        lambda model: load_start(model, source),
+        lambda model: load_state_dict(model, stock.state_dict()),
+    ):
+        model = tiny_detr(3)
+        load(model)
+        new = [key for key, value in model.state_dict().items() if not value.equal(coco.state_dict()[key])]
+        assert new == ["heads.classes.weight", "heads.classes.bias"]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (dict(pre_norm=True), "pre_norm"),
+        (dict(positions="learned"), "learned"),
+        (dict(encoder_layers=3), "more blocks"),
+    ],
+)
+def test_weights_of_another_variant_are_refused_even_by_a_lenient_loader(options, named):
+    with pytest.raises(UserError, match=named):
+        load_state_dict(tiny_detr(), tiny_detr(**options).state_dict())
+
+
+@pytest.mark.parametrize("dilated", [False, True])
+def test_the_backbone_equals_torchvisions_resnet(tmp_path, dilated):
+    block = torchvision.models.resnet.Bottleneck
+    reference = torchvision.models.ResNet(
+        block, [1, 1, 1, 2], replace_stride_with_dilation=[False, False, dilated]
+    )
+    source = saved(tmp_path, randomise(reference).eval().state_dict())
+    init_cfg = dict(type="Pretrained", checkpoint=source)
+    backbone = densevit.FrozenResNet(dict(depths=(1, 1, 1, 2)), dilated, init_cfg=init_cfg)
+    backbone.init_weights()
+    images = torch.randn(1, 3, 67, 93)
+    expected = torch.nn.Sequential(*list(reference.children())[:-2])(images)
+    torch.testing.assert_close(backbone(images)[0], expected)
+    assert expected.shape[2] == -(-67 // backbone.out_strides[0])
+    with pytest.raises(UserError, match="more blocks"):
+        load_backbone(densevit.FrozenResNet(dict(depths=(1, 1, 1, 1))), source)
