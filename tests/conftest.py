@@ -20,6 +20,14 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Keeps what the data checks remember out of the developer's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DENSEVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from densevit.errors import UserError
 
@@ -89,3 +90,25 @@ def read_image(source: ImageSource) -> np.ndarray:
         return cv2.cvtColor(
             np.asarray(upright if upright.mode == "RGB" else upright.convert("RGB")), cv2.COLOR_RGB2BGR
         )
+
+
+def inspect_image(path: str) -> tuple[int, int, bool]:
+    """The upright width and height of an image that decodes to its end, and whether EXIF turns it."""
+    with open_image(path) as image:
+        check_mode(path, image)
+        width, height = image.size
+        image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+        stored = image.size
+        image.load()
+        # Pillow turns a TIFF as it loads it, and reports its upright size from the start.
+        sideways = image.size == stored and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (height, width, True) if sideways else (width, height, False)
+
+
+def size_mismatch(path: str, image: tuple[int, int, bool], size: tuple[Any, Any], labels: str) -> str | None:
+    """How an inspected image differs from the width and height that its labels were made for, if it does."""
+    width, height, sideways = image
+    if (width, height) == size:
+        return None
+    cause = " once its EXIF rotation is applied" if sideways else ""
+    return f"{path} is {width}x{height}{cause}, but {labels} is {size[0]}x{size[1]}"

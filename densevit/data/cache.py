@@ -1,0 +1,96 @@
+"""Remembers what reading a user's files found, in the user's cache folder and never beside the data."""
+
+import hashlib
+import marshal
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+from rich.console import Console
+from rich.progress import track
+
+from densevit import __version__
+from densevit.errors import UserError
+
+Stamp = tuple[int, int, int]
+
+_THREADS = 8  # decoding releases the interpreter lock; more would multiply the memory of large images
+_CHUNK = 32
+
+
+def stamp(path: str | Path) -> Stamp:
+    """Changes whenever the file does, even if a copy restores its modification time."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> Any:
+    """`refresh(stored or None)`, stored again unless it is the same object. It must be plain data.
+
+    Processes take turns, so one rank of a run does the work. Without a writable cache, each does it.
+    """
+    key = repr((__version__, sys.version_info[:2], os.path.realpath(source)))
+    folder = Path(os.environ.get("DENSEVIT_CACHE") or user_cache_path("densevit"))
+    entry = folder / "data" / f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    with ExitStack() as held:
+        stored = None
+        with suppress(OSError, EOFError, ValueError, TypeError):
+            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(FileLock(entry.with_suffix(".lock")))
+            stored = marshal.loads(entry.read_bytes())
+        current = refresh(stored)
+        if current is not stored:
+            with suppress(OSError):
+                entry.with_suffix(".part").write_bytes(marshal.dumps(current))
+                entry.with_suffix(".part").replace(entry)
+        return current
+
+
+def inspect_files(kind: str, folder: str, paths: Sequence[str], inspect: Callable[[str], tuple]) -> list[Any]:
+    """`inspect(path)` for each path, or the `UserError` it raised. Only new and changed files are read."""
+    failures: dict[str, UserError] = {}
+
+    def attempt(chunk: list[str]) -> dict[str, tuple]:
+        found = {}
+        for path in chunk:
+            try:
+                found[path] = (stamp(path), inspect(path))
+            except UserError as error:
+                failures[path] = UserError(str(error))  # without the traceback, which holds the pixels
+            except OSError as error:
+                failures[path] = UserError(f"{path} cannot be read: {error.strerror}.")
+        return found
+
+    def is_current(path: str, known: dict) -> bool:
+        with suppress(OSError):
+            return path in known and known[path][0] == stamp(path)
+        return False
+
+    def refresh(stored: dict | None) -> dict:
+        known = stored or {}
+        stale = [path for path in dict.fromkeys(paths) if not is_current(path, known)]
+        if not stale:
+            return known
+        chunks = [stale[start : start + _CHUNK] for start in range(0, len(stale), _CHUNK)]
+        console = Console(stderr=True)
+        known = dict(known)
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+            for found in track(
+                pool.map(attempt, chunks),
+                f"Reading {kind}",
+                total=len(chunks),
+                console=console,
+                transient=True,
+                disable=not console.is_terminal,
+            ):
+                known.update(found)
+        return known
+
+    known = remembered(kind, folder, refresh)
+    return [failures.get(path) or known[path][1] for path in paths]

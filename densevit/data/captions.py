@@ -1,0 +1,26 @@
+"""Users' names in figures and terminals."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def caption(name: str, width: int = 28) -> str:
+    """One short line. Draw it with parse_math=False, or matplotlib reads $...$ as a formula."""
+    name = printable(name)
+    return name if len(name) <= width else f"{name[: width - 1]}…"
+
+
+@contextmanager
+def quiet_fonts() -> Iterator[None]:
+    """Silences matplotlib's warning for each letter that its font lacks."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", message="Glyph .* missing from|Matplotlib currently does not support"
+        )
+        yield

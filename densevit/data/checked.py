@@ -1,0 +1,82 @@
+"""The base of data sets that check their files before they give a sample."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmengine.dataset import BaseDataset
+
+from densevit.data.findings import Findings
+from densevit.data.palette import make_palette
+from densevit.errors import UserError
+
+
+@dataclass
+class Survey:
+    """One pass over a split. Both counters are by label; `amounts` counts objects or pixels."""
+
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    amounts: Counter[int] = field(default_factory=Counter)
+    images: Counter[int] = field(default_factory=Counter)
+    findings: Findings = field(default_factory=Findings)
+
+
+class CheckedDataset(BaseDataset):
+    """Refuses data with faults, in any Runner. With `lazy_init` it touches no file.
+
+    `holdout=dict(part="train" or "val", fraction, seed)` takes one side of a seeded split. `skip_missing`
+    leaves out samples that lack a readable file, which are otherwise a fault.
+    """
+
+    unit: str  # what Survey.amounts counts
+
+    def __init__(
+        self,
+        metainfo: Mapping[str, Any] | None = None,
+        holdout: Mapping[str, Any] | None = None,
+        skip_missing: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.holdout = holdout
+        self.skip_missing = skip_missing
+        self.has_own_classes = "classes" in (metainfo or {})
+        meta = self._load_metainfo(
+            metainfo if self.has_own_classes else {**self.benchmark(), **(metainfo or {})}
+        )
+        classes = meta["classes"]
+        if (
+            not isinstance(classes, list | tuple)
+            or not classes
+            or not all(isinstance(n, str) for n in classes)
+        ):
+            raise UserError(
+                f"classes is {classes!r}; write a list of names, such as ['cat'] or ['cat', 'dog']."
+            )
+        if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+            raise UserError(f"classes lists {repeated[0]!r} more than once. Give each class its own name.")
+        self.classes = tuple(classes)
+        if len(meta.get("palette") or ()) < len(classes):
+            meta["palette"] = make_palette(len(classes))
+        meta.update(classes=self.classes, palette=list(meta["palette"][: len(classes)]))
+        super().__init__(metainfo=meta, **kwargs)
+
+    @staticmethod
+    def benchmark() -> dict[str, Any]:
+        """The classes and palette of the public data set that a config without classes stands for."""
+        raise NotImplementedError
+
+    def survey(self) -> Survey:
+        """Reads and checks the split, from the cache where its files have not changed."""
+        raise NotImplementedError
+
+    def report_missing(self, findings: Findings, problem: str, item: object) -> None:
+        if self.skip_missing:
+            findings.note(f"{problem} are left out.", item)
+        else:
+            findings.fault(f"{problem}. Mend them, or set skip_missing=True on the data set.", item)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        survey = self.survey()
+        survey.findings.raise_faults()
+        return survey.samples

@@ -1,0 +1,207 @@
+"""Reads a COCO file into the one ground truth that training and evaluation share."""
+
+import json
+import marshal
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from densevit.data.cache import remembered, stamp
+from densevit.data.coco_objects import BOXED, clean_object
+from densevit.data.findings import Findings
+from densevit.data.images import MAX_PIXELS
+from densevit.data.pairing import normal
+from densevit.errors import UserError
+
+MAX_BYTES = 4 * 2**30
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+_UNKNOWN_SIZE = (2**15, 2**15)  # nothing lies outside an image whose size the file leaves out
+
+
+class NotCocoError(UserError):
+    """The file is JSON of another kind."""
+
+
+class CocoImage(NamedTuple):
+    id: int | str
+    file: str
+    width: int | None
+    height: int | None
+    counts: dict[str, int]  # objects by category name
+    boxed: int  # how many of them came without a mask
+    packed: bytes  # the objects, serialised: a tenth of the memory, and quick to load from the cache
+
+
+@dataclass
+class CocoFile:
+    categories: dict[str, int | str]  # the id of each name, in the file's order
+    parents: set[str]  # names that are another category's supercategory
+    images: list[CocoImage]
+    findings: Findings
+
+    def objects(self, image: CocoImage, classes: Sequence[str]) -> list[dict[str, Any]]:
+        return unpack_objects(image.packed, {name: label for label, name in enumerate(classes)})
+
+
+def unpack_objects(packed: bytes, labels: dict[str, int]) -> list[dict[str, Any]]:
+    """id, label, bbox (x, y, w, h), area, iscrowd and segmentation of each object of the named classes."""
+    return [dict(found, label=labels[name]) for name, found in marshal.loads(packed) if name in labels]
+
+
+def read_coco(path: str | os.PathLike[str]) -> CocoFile:
+    """Parses and cleans a file once; until it changes, later calls read the cache."""
+    path = Path(path)
+
+    def refresh(stored: tuple | None) -> tuple:
+        current = stamp(path)
+        return stored if stored and stored[0] == current else (current, _clean(path))
+
+    try:
+        categories, parents, images, faults, notes = remembered("coco", path, refresh)[1]
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    return CocoFile(categories, parents, [CocoImage(*image) for image in images], Findings(faults, notes))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is above the limit of {MAX_BYTES >> 30} GiB. Split it into several files.")
+    try:
+        content = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend it, or export it again.") from error
+    if not isinstance(content, dict) or not all(
+        isinstance(content.get(k), list) for k in ("images", "categories")
+    ):
+        raise NotCocoError(
+            f"{path} is not in COCO format, which has lists of images, annotations and categories."
+        )
+    return content
+
+
+def _id(value: Any) -> int | str:
+    """One spelling of 7, 7.0 and "7"."""
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() and str(int(value)) == value else value
+    return int(value) if value == int(value) else str(value)
+
+
+def _reason(error: Exception) -> str:
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error)
+
+
+def _categories(content: dict[str, Any], findings: Findings) -> tuple[dict[int | str, str], set[str]]:
+    names: dict[int | str, str] = {}
+    parents = set()
+    for position, category in enumerate(content["categories"]):
+        try:
+            key, name = _id(category["id"]), str(category["name"]).strip()
+        except _MALFORMED as error:
+            findings.fault("Categories are malformed. Mend them.", f"number {position + 1}: {_reason(error)}")
+            continue
+        if names.setdefault(key, name) != name:
+            findings.fault(
+                "Categories share an id. Give each its own.", f"id {key}: {names[key]!r} and {name!r}"
+            )
+        parents |= {str(category.get("supercategory")).strip()} - {name}
+    return names, parents
+
+
+def _images(content: dict[str, Any], findings: Findings) -> dict[int | str, tuple[str, Any, Any]]:
+    images: dict[int | str, tuple[str, Any, Any]] = {}
+    for position, image in enumerate(content["images"]):
+        try:
+            key, file = _id(image["id"]), normal(image["file_name"])
+            width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
+            if min(width, height) < 0 or width * height > MAX_PIXELS:
+                raise ValueError(f"{file} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
+        except _MALFORMED as error:
+            findings.fault(
+                "Image entries are malformed. Mend them.", f"number {position + 1}: {_reason(error)}"
+            )
+            continue
+        if key in images:
+            findings.fault(
+                "Images share an id, so it is unclear whose the objects are. Give each its own.",
+                f"id {key}: {images[key][0]} and {file}",
+            )
+        images[key] = (file, width, height) if width and height else (file, None, None)
+    return images
+
+
+def _clean(path: Path) -> tuple:
+    """The fields of a CocoFile, as plain data for the cache."""
+    content, findings = _parse(path), Findings()
+    names, parents = _categories(content, findings)
+    images = _images(content, findings)
+    objects = defaultdict(list)
+    boxed: Counter[int | str] = Counter()
+    seen = set()
+    annotations = content.get("annotations") or []
+    if not isinstance(annotations, list):
+        raise NotCocoError(f"{path} is not in COCO format: its annotations are not a list.")
+    for position, annotation in enumerate(annotations):
+        name = f"number {position + 1}"
+        try:
+            key = position + 1 if annotation.get("id") is None else _id(annotation["id"])
+            name, image, category = f"id {key}", _id(annotation["image_id"]), _id(annotation["category_id"])
+            if key in seen:
+                findings.note("Annotation ids repeat. Each annotation still counts once.", name)
+            seen.add(key)
+            if image not in images:
+                findings.note("Annotations belong to no listed image, and are left out.", name)
+                continue
+            if category not in names:
+                raise ValueError(f"category_id {category} is not among the categories")
+            file, width, height = images[image]
+            if width is None and isinstance(annotation.get("segmentation"), dict):
+                height, width = annotation["segmentation"]["size"]
+                images[image] = file, width, height
+            before = len(findings.notes.get(BOXED, ()))
+            found = clean_object(annotation, (width, height) if width else _UNKNOWN_SIZE, name, findings)
+        except _MALFORMED as error:
+            findings.fault("Annotations are malformed. Mend or remove them.", f"{name}: {_reason(error)}")
+            continue
+        if found:
+            objects[image].append((names[category], dict(found, id=key)))
+            boxed[image] += len(findings.notes.get(BOXED, ())) - before
+    _check_units(images, objects, findings)
+    rows = [
+        (
+            key,
+            *image,
+            dict(Counter(name for name, _ in objects[key])),
+            boxed[key],
+            marshal.dumps(objects[key]),
+        )
+        for key, image in images.items()
+    ]
+    # Of two categories with one name, the later is the class: Roboflow lists a parent first.
+    return {name: key for key, name in names.items()}, parents, rows, findings.faults, findings.notes
+
+
+def _check_units(images: dict, objects: dict, findings: Findings) -> None:
+    """Refuses boxes that are well formed but are not x, y, width and height in pixels."""
+    beyond, total, like_corners = [], 0, True
+    for key, entries in objects.items():
+        file, width, height = images[key]
+        if all(max(found["bbox"]) <= 1 and min(found["bbox"][2:]) < 1 for _, found in entries):
+            findings.fault("Boxes are in 0-1 units. COCO's are x, y, width and height in pixels.", file)
+        for _, found in entries:
+            x, y, w, h = found["bbox"]
+            total += 1
+            like_corners &= w > x and h > y
+            if width and (x + w > 1.05 * width + 1 or y + h > 1.05 * height + 1):
+                beyond.append(f"id {found['id']}")
+    if like_corners and len(beyond) > max(2, total / 10):
+        findings.fault(
+            "Boxes overrun their images and look like x1, y1, x2, y2. COCO's are x, y, width, height.",
+            *beyond,
+        )
+    elif beyond:
+        findings.note("Boxes reach well beyond their image.", *beyond)

@@ -1,0 +1,34 @@
+"""The pipeline steps that read an image and its mask."""
+
+from typing import Any
+
+from mmcv.transforms import BaseTransform
+
+from densevit.data.images import read_image
+from densevit.data.masks import read_mask
+from densevit.errors import UserError
+from densevit.registry import TRANSFORMS
+
+
+@TRANSFORMS.register_module()
+class LoadImage(BaseTransform):
+    """Reads `img_path` into `img`, unless the sample already has one."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if "img" not in results:
+            results["img"] = read_image(results["img_path"])
+        results["img_shape"] = results["ori_shape"] = results["img"].shape[:2]
+        return results
+
+
+@TRANSFORMS.register_module()
+class LoadMask(BaseTransform):
+    """Reads a SegDataset's `seg_map_path` into `gt_seg_map`. A sample without one passes unchanged."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if "seg_map_path" in results:
+            if "label_table" not in results:
+                raise UserError("densevit.LoadMask needs densevit.SegDataset. Others use LoadAnnotations.")
+            results["gt_seg_map"] = read_mask(results["seg_map_path"], results["label_table"])
+            results["seg_fields"] = ["gt_seg_map"]
+        return results

@@ -1,0 +1,194 @@
+"""A folder of images with a folder of masks."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from densevit.data.cache import inspect_files
+from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.findings import Findings, listing
+from densevit.data.holdout import is_in_part
+from densevit.data.images import inspect_image, size_mismatch
+from densevit.data.masks import code_of, inspect_mask, value_of
+from densevit.data.pairing import normal, pair_files
+from densevit.errors import UserError
+from densevit.registry import DATASETS
+
+ADE_FOLDER = "ADEChallengeData2016"
+ADE_HELP = f"""ADE20K is expected as
+    {ADE_FOLDER}/images/{{training,validation}}/*.jpg
+    {ADE_FOLDER}/annotations/{{training,validation}}/*.png
+Fetch it with `densevit download ade20k`, or give its folder with --data-root.
+For data of your own, write a config with `densevit init CONFIG --data-root DIR --out FILE`."""
+_INIT = "`densevit init CONFIG --data-root DIR --out FILE` sets this from the data."
+
+Mask = tuple[str, str, dict[int, tuple[int, int, int | None]]]  # image path, mask path, inspect_mask's values
+
+
+@DATASETS.register_module()
+class SegDataset(CheckedDataset):
+    """Images in `data_prefix["img_path"]`, paired by stem with masks in `data_prefix["seg_map_path"]`.
+
+    `class_values` gives the number or "#rrggbb" that stands for each class in the masks. It defaults to
+    0, 1, ..., or 1, 2, ... with `reduce_zero_label`, or 0 and 255 for two classes stored so. Pixels of
+    `ignored_values` get the label `ignore_index`. `ann_file` may list the stems to use, one a line.
+    """
+
+    unit = "pixels"
+
+    def __init__(
+        self,
+        data_root: str = "",
+        class_values: Sequence[int | str] | None = None,
+        ignored_values: Sequence[int | str] = (),
+        reduce_zero_label: bool = False,
+        ignore_index: int = 255,
+        mask_suffix: str = "",
+        **kwargs: Any,
+    ) -> None:
+        self.class_values = class_values
+        self.ignored_values = ignored_values
+        self.reduce_zero_label = reduce_zero_label
+        self.ignore_index = ignore_index
+        self.mask_suffix = mask_suffix
+        self.table: dict[int, int] = {}
+        inner = os.path.join(data_root or "", ADE_FOLDER)
+        super().__init__(data_root=inner if os.path.isdir(inner) else os.fspath(data_root or ""), **kwargs)
+
+    @staticmethod
+    def benchmark() -> dict[str, Any]:
+        from mmseg.datasets import ADE20KDataset
+
+        return ADE20KDataset.METAINFO
+
+    def get_data_info(self, idx: int) -> dict[str, Any]:
+        info = super().get_data_info(idx)
+        return dict(info, label_table=self.table, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
+
+    def survey(self) -> Survey:
+        survey = Survey()
+        masks = self.inspect(survey.findings)
+        self.table = self._make_table({code for _, _, values in masks for code in values})
+        for image, mask, values in masks:
+            survey.samples.append(dict(img_path=image, seg_map_path=mask))
+            if unknown := [str(value_of(code)) for code in values if code not in self.table]:
+                survey.findings.fault(
+                    f"Masks hold values outside the {len(self.classes)} classes. List each in class_values "
+                    f"or ignored_values. {_INIT}",
+                    f"{mask}: {listing(unknown)}",
+                )
+            for code, (pixels, _, _) in values.items():
+                if (label := self.table.get(code, self.ignore_index)) != self.ignore_index:
+                    survey.amounts[label] += pixels
+                    survey.images[label] += 1
+        if masks and not survey.findings.faults:
+            self._check_fit(survey, masks)
+        return survey
+
+    def inspect(self, findings: Findings) -> list[Mask]:
+        """The sound pairs of this split, with the values in each mask. Needs no classes."""
+        pairs = list(self._pairs(findings))
+        folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+        images = inspect_files("images", folders[0], [image for image, _ in pairs], inspect_image)
+        labels = inspect_files("masks", folders[1], [mask for _, mask in pairs], inspect_mask)
+        masks = []
+        colours: dict[int, tuple[int, str]] = {}
+        for (image_path, mask_path), image, mask in zip(pairs, images, labels, strict=True):
+            if errors := [found for found in (image, mask) if isinstance(found, UserError)]:
+                self.report_missing(findings, "Pairs with a file that cannot be used", errors[0])
+                continue
+            if mismatch := size_mismatch(image_path, image, mask[:2], mask_path):
+                findings.fault(
+                    "Images and their masks differ in size. Export them again at one size.", mismatch
+                )
+            for code, (_, _, colour) in mask[2].items():
+                if colour is not None and colours.setdefault(code, (colour, mask_path))[0] != colour:
+                    findings.fault(
+                        "Masks differ in their palettes, so an index may not mean one class. Save them "
+                        "with one palette, as RGB if the colours are the labels, or as plain indices.",
+                        f"index {code} in {mask_path} and {colours[code][1]}",
+                    )
+            masks.append((image_path, mask_path, mask[2]))
+        if not masks:
+            findings.fault(
+                f"No usable pair of an image in {folders[0]} and a mask of the same stem in {folders[1]}."
+            )
+        return masks
+
+    def _pairs(self, findings: Findings) -> Iterator[tuple[str, str]]:
+        if not {"img_path", "seg_map_path"} <= set(self.data_prefix):
+            raise UserError("SegDataset needs data_prefix=dict(img_path=FOLDER, seg_map_path=FOLDER).")
+        folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+        for path in (*folders, self.ann_file):
+            if path and not os.path.exists(path):
+                remedy = "Give the data's folder with --data-root." if self.has_own_classes else ADE_HELP
+                raise UserError(f"{path} does not exist. {remedy}")
+        images, masks = pair_files(*folders, self.mask_suffix)
+        stems = images.keys() | masks.keys()
+        if self.ann_file:
+            lines = Path(self.ann_file).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+            stems = {normal(line.strip()) for line in lines} - {""}
+        for stem in sorted(stem for stem in stems if is_in_part(stem, self.holdout)):
+            image, mask = images.get(stem, []), masks.get(stem, [])
+            if len(image) > 1 or len(mask) > 1:
+                findings.fault(
+                    "Files share a stem, so their pairing is unclear. Keep one.", ", ".join(image + mask)
+                )
+            elif not image:
+                self.report_missing(findings, "Masks without an image", mask[0] if mask else stem)
+            elif not mask:
+                self.report_missing(findings, "Images without a mask", image[0])
+            else:
+                yield image[0], mask[0]
+
+    def _make_table(self, present: set[int]) -> dict[int, int]:
+        """The label of each code that may occur."""
+        count, first = len(self.classes), int(self.reduce_zero_label)
+        if not count <= self.ignore_index < 2**16:
+            raise UserError(
+                f"ignore_index={self.ignore_index} must lie between the {count} classes and 65535. {_INIT}"
+            )
+        ignored = {code_of(value) for value in self.ignored_values} | ({0} if first else set())
+        if self.class_values is not None:
+            codes = [code_of(value) for value in self.class_values]
+        elif count == 2 and present == {0, 255} and not ignored:
+            codes = [0, 255]
+        else:
+            codes = list(range(first, first + count))
+        if len(codes) != count or len(set(codes) - ignored) != count:
+            raise UserError(
+                f"Each of the {count} classes needs a mask value of its own that is not ignored, but they "
+                f"have {listing([str(value_of(code)) for code in codes], 12)}, and ignored_values and "
+                f"reduce_zero_label ignore {sorted(map(str, map(value_of, ignored)))}. {_INIT}"
+            )
+        table = dict.fromkeys(ignored | {self.ignore_index}, self.ignore_index)
+        return table | {code: label for label, code in enumerate(codes)}
+
+    def _check_fit(self, survey: Survey, masks: list[Mask]) -> None:
+        """Refuses labels that are all valid and yet cannot be what the config means."""
+        present = {code for _, _, values in masks for code in values}
+        shown = listing([str(value_of(code)) for code in sorted(present)], 12)
+        last = len(self.classes) - 1
+        # Values 0 to n-1 for n classes: counted from 0, whatever a config derived from ADE20K's says.
+        shifted = (
+            self.reduce_zero_label
+            and self.has_own_classes
+            and {0, last} <= present
+            and last + 1 not in present
+        )
+        if not survey.amounts or (len(survey.amounts) == 1 and not self.test_mode):
+            survey.findings.fault(
+                f"The masks in {self.data_prefix['seg_map_path']} hold the values {shown}, which leaves "
+                f"{'one class' if survey.amounts else 'no class'} once the ignored ones are taken out "
+                f"(reduce_zero_label={self.reduce_zero_label}). {_INIT}"
+            )
+        elif shifted and self.class_values is None and not self.test_mode:
+            survey.findings.fault(
+                f"The masks hold the values {shown} for {last + 1} classes, so reduce_zero_label=True would "
+                "ignore the first class and shift the rest. Set it to False, or confirm it with "
+                f"class_values. {_INIT}"
+            )
+        for _, mask, values in masks:
+            if all(self.table[code] == self.ignore_index for code in values):
+                survey.findings.note("Masks hold only ignored pixels.", mask)

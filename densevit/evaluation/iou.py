@@ -1,0 +1,71 @@
+"""mmseg's IoU metric, with exact counts and a confusion matrix."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmseg.evaluation import IoUMetric as HostIoUMetric
+
+from densevit.data.masks import find_runs
+from densevit.errors import UserError
+from densevit.registry import METRICS
+
+
+@METRICS.register_module()
+class IoUMetric(HostIoUMetric):
+    """Counts in int64, where float32 loses pixels, and refuses labels outside the classes.
+
+    `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
+    """
+
+    def __init__(self, confusion_matrix: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.confusion_matrix = confusion_matrix
+
+    def process(self, data_batch: Any, data_samples: Any) -> None:
+        if self.output_dir and len(self.dataset_meta["classes"]) > 255:
+            raise UserError(
+                "output_dir writes 8-bit files, too few for these classes. Use `densevit predict`."
+            )
+        for sample in data_samples:
+            predicted = dict(
+                data=sample["pred_sem_seg"]["data"].int()
+            )  # the host casts the labels to its type
+            try:
+                super().process(data_batch, [dict(sample, pred_sem_seg=predicted)])
+            except UserError as error:
+                raise UserError(f"{sample.get('seg_map_path') or sample.get('img_path')}: {error}") from None
+
+    @staticmethod
+    def intersect_and_union(
+        pred_label: torch.Tensor, label: torch.Tensor, num_classes: int, ignore_index: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One image's cells of the confusion matrix: true labels, predicted labels and pixel counts."""
+        if pred_label.shape != label.shape:
+            raise UserError(f"the mask is {tuple(label.shape)} and the prediction {tuple(pred_label.shape)}.")
+        pairs = torch.stack([label.int(), pred_label.int()], dim=-1).cpu().numpy()
+        distinct, which, lengths = find_runs(pairs.view(np.int64))
+        true, predicted = distinct.view(np.int32).reshape(-1, 2).T
+        counts = np.bincount(which, lengths).astype(np.int64)
+        kept = true != ignore_index
+        for kind, labels in (("label", true[kept]), ("prediction", predicted[kept])):
+            if len(outside := labels[(labels < 0) | (labels >= num_classes)]):
+                raise UserError(f"the {kind} {outside[0]} is outside the {num_classes} classes.")
+        return true[kept], predicted[kept], counts[kept]
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        if self.format_only:
+            return super().compute_metrics(results)
+        classes = self.dataset_meta["classes"]
+        matrix = np.zeros((len(classes), len(classes)), np.int64)
+        for true, predicted, counts in results:
+            matrix[true, predicted] += counts
+        if self.confusion_matrix:
+            from densevit.evaluation.confusion import write_confusion
+
+            write_confusion(matrix, classes, Path(self.confusion_matrix))
+        exact = torch.from_numpy(matrix).double()
+        hits, predicted, true = exact.diagonal(), exact.sum(0), exact.sum(1)
+        scores = super().compute_metrics([(hits, predicted + true - hits, predicted, true)])
+        return {name: float(score) for name, score in scores.items()}
