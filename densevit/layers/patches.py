@@ -1,0 +1,56 @@
+"""Convolutions and position tables on channels-last tokens."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from densevit.ops import backend
+
+
+class PatchEmbedding(nn.Module):
+    """A strided convolution, then LayerNorm, from and to B x H x W x C.
+
+    With `pad`, zeros complete the last row and column of patches. Without it they are dropped, unless
+    they are the only ones.
+    """
+
+    def __init__(
+        self, channels: int, width: int, kernel: int, stride: int, eps: float = 1e-5, pad: bool = False
+    ) -> None:
+        super().__init__()
+        self.stride = stride
+        self.pad = pad
+        self.overlap = kernel > stride
+        self.proj = nn.Conv2d(channels, width, kernel, stride, kernel // 2 if self.overlap else 0)
+        self.norm = nn.LayerNorm(width, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.pad and not self.overlap:
+            x = pad_to_multiple(x, self.stride)
+        elif not self.overlap and (
+            backend.is_plain() or x.shape[1] < self.stride or x.shape[2] < self.stride
+        ):
+            below, right = (torch.sym_max(self.stride - side, 0) for side in x.shape[1:3])
+            x = F.pad(x, (0, 0, 0, right, 0, below))
+        return self.norm(on_tokens(self.proj, x.contiguous()))
+
+
+def on_tokens(layer: nn.Module, x: Tensor) -> Tensor:
+    """Applies an NCHW layer to B x H x W x C tokens, without copying them."""
+    return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def pad_to_multiple(x: Tensor, size: int) -> Tensor:
+    """Adds zeros below and to the right of B x H x W x C tokens."""
+    below, right = ((side + size - 1) // size * size - side for side in x.shape[1:3])
+    # While tracing, a branch on the size would tie the graph to it.
+    return F.pad(x, (0, 0, 0, right, 0, below)) if torch.compiler.is_compiling() or below or right else x
+
+
+def add_table(x: Tensor, table: Tensor, mode: str) -> Tensor:
+    """Adds a square position table, stored as 1 x n² x C and resized to the B x H x W x C tokens."""
+    side = math.isqrt(table.shape[1])
+    grid = table.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return x + F.interpolate(grid, x.shape[1:3], mode=mode, align_corners=False).permute(0, 2, 3, 1)

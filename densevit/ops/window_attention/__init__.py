@@ -1,0 +1,34 @@
+"""Swin's attention inside shifted windows (arXiv 2103.14030)."""
+
+import torch
+from torch import Tensor
+
+from densevit.ops import backend
+from densevit.ops.window_attention import banded, gathered
+from densevit.ops.window_attention.layout import window_layout
+
+
+def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, window: int, shift: int) -> Tensor:
+    """Pads the map to whole windows, rolls it by -`shift`, attends in each window, and undoes both.
+
+    Args:
+        qkv: B x H x W x 3C; queries, keys and values, each split into heads.
+        padding: 3C, the token that fills the bottom and right. It is attended to like any other.
+        bias: heads x window² x window², added to the logits of each query and key.
+
+    Returns:
+        B x H x W x C.
+    """
+    padding = padding.to(qkv.dtype)
+    if backend.is_triton(qkv):
+        from densevit.ops.triton.window_attention import window_attention as kernel
+
+        return kernel(qkv, padding, bias, window, shift)
+    layout = window_layout(qkv.shape[1], qkv.shape[2], window, shift, qkv.device)
+    if backend.is_plain():
+        attend = gathered.definition
+    elif qkv.is_cpu and not torch.compiler.is_compiling():
+        attend = banded.attend
+    else:
+        attend = gathered.fused
+    return attend(qkv.flatten(1, 2), padding, bias, layout).unflatten(1, qkv.shape[1:3])
