@@ -12,7 +12,13 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.models.detr.positions import LearnedPositions, SinePositions
+from densevit.ops.linear import linear
 from densevit.registry import MODELS
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class Attention(nn.Module):
@@ -22,11 +28,11 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.dropout = dropout
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.q, self.k, self.v, self.out = (Linear(width, width) for _ in range(4))
         # The paper draws q, k and v as one (3 * width, width) matrix, which narrows Xavier's range.
-        for linear in (self.q, self.k, self.v, self.out):
-            nn.init.xavier_uniform_(linear.weight, gain=1.0 if linear is self.out else 0.5**0.5)
-            nn.init.zeros_(linear.bias)
+        for layer in (self.q, self.k, self.v, self.out):
+            nn.init.xavier_uniform_(layer.weight, gain=1.0 if layer is self.out else 0.5**0.5)
+            nn.init.zeros_(layer.bias)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
         q, k, v = (
@@ -40,8 +46,8 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc1 = Linear(width, hidden)
+        self.fc2 = Linear(hidden, width)
         self.dropout = nn.Dropout(dropout)
         nn.init.xavier_uniform_(self.fc1.weight)
         nn.init.xavier_uniform_(self.fc2.weight)

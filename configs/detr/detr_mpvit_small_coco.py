@@ -1,0 +1,15 @@
+_base_ = [
+    "../_base_/models/detr.py",
+    "../_base_/datasets/coco_boxes_multiscale.py",
+    "../_base_/schedules/detr_300e.py",
+    "../_base_/runtime.py",
+]
+model = dict(
+    backbone=dict(
+        type="densevit.MPViT",
+        arch="small",
+        out_indices=(3,),
+        norm_cfg=dict(type="SyncBN"),
+        init_cfg=dict(type="Pretrained", checkpoint="imagenet"),
+    )
+)
