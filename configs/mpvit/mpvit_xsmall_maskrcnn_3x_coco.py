@@ -1,0 +1,2 @@
+_base_ = "mpvit_small_maskrcnn_3x_coco.py"
+model = dict(backbone=dict(arch="xsmall", drop_path_rate=0.1), neck=dict(in_channels=[128, 192, 256, 256]))

@@ -1,0 +1,2 @@
+_base_ = "../pvt_maskrcnn_coco.py"
+model = dict(backbone=dict(type="densevit.PCPVT", arch="base", drop_path_rate=0.2))

@@ -1,0 +1,2 @@
+_base_ = "../pvt_maskrcnn_coco.py"
+model = dict(backbone=dict(arch="b3"))
