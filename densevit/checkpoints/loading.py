@@ -76,7 +76,7 @@ def fit(module: nn.Module, state: State) -> Fit:
     optional = {key for key in own if key.endswith("num_batches_tracked")}
     for name, part in module.named_modules():
         prefix = f"{name}." if name else ""
-        if convert := getattr(part, "convert_weights", None):
+        if callable(convert := getattr(part, "convert_weights", None)):  # a flag in mmdet's Swin
             converted = {prefix + key: value for key, value in convert(under(state, prefix)).items()}
             state = {key: value for key, value in state.items() if not key.startswith(prefix)} | converted
         if may_stay_new := getattr(part, "may_stay_new", None):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,22 @@ def set_tta(config: Config) -> None:
     for dataset in datasets:
         dataset["pipeline"] = config.tta_pipeline
     config.model = dict(config.tta_model, module=config.model)
+
+
+def add_tensorboard(config: Config) -> None:
+    if find_spec("tensorboard") is None:
+        raise UserError("--tensorboard needs TensorBoard: run `pip install tensorboard`.")
+    config.visualizer = config.get("visualizer") or dict(type="Visualizer")
+    backends = config.visualizer.get("vis_backends") or []
+    if not any(backend["type"] == "TensorboardVisBackend" for backend in backends):
+        config.visualizer.vis_backends = [*backends, dict(type="TensorboardVisBackend")]
+
+
+def add_confusion_matrix(config: Config) -> None:
+    metrics = [d for d in dicts_in(config.get("test_evaluator")) if d.get("type") == "densevit.IoUMetric"]
+    if not metrics:
+        raise UserError("--confusion-matrix is for segmentation, with densevit.IoUMetric as test_evaluator.")
+    metrics[0]["confusion_matrix"] = str(Path(config.work_dir, "confusion.png"))
 
 
 def is_pretrained(init_cfg: Any) -> bool:

@@ -1,0 +1,101 @@
+"""What our checkpoints hold, and how they are written.
+
+The layout is mmengine's, so the hosts' tools load the weights. Every value is a tensor or plain Python
+data, so `torch.load(path, weights_only=True)` opens the file.
+
+    state_dict    the model's tensors
+    optimizer     the optimiser's state by parameter name; absent from best.pth
+    loss_scaler   the state of fp16's loss scale; absent from best.pth
+    meta          format_version, densevit_version, cfg (the config's text), dataset_meta (with `classes`),
+                  seed, iter (optimiser steps done), epoch, and how the batch was made up
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from densevit import __version__
+from densevit.checkpoints.reading import Source
+from densevit.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
+    meta = dict(checkpoint["meta"], format_version=FORMAT_VERSION, densevit_version=__version__)
+    content = plain({**checkpoint, "meta": meta})
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save hides a failed write behind a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise UserError(
+            f"Could not write {path}: {cause}. Earlier files are intact: make room there, and continue "
+            "a training run with --resume."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def plain(value: Any) -> Any:
+    """`value` made of CPU tensors and built-in types alone. Anything else becomes its text."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().contiguous()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [plain(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def check_resumable(checkpoint: Mapping[str, Any], source: Source) -> None:
+    version = checkpoint.get("meta", {}).get("format_version")
+    if version is None or "optimizer" not in checkpoint:
+        raise UserError(
+            f"{source} does not hold the state of a densevit run, so it cannot be resumed. "
+            "Start a new run from its weights with --pretrained."
+        )
+    if version > FORMAT_VERSION:
+        raise UserError(f"{source} has format {version}, from a newer densevit. Upgrade to resume it.")
+
+
+def class_names(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
+    """The classes that the weights were trained on, if the file says."""
+    meta = checkpoint.get("meta") or {}
+    described = meta.get("dataset_meta") or {}
+    return described.get("classes") or described.get("CLASSES") or meta.get("CLASSES")
+
+
+def check_classes(checkpoint: Mapping[str, Any], source: Source, classes: Sequence[str] | None) -> None:
+    """Refuses weights whose labels mean other classes than the data's. Case and punctuation may differ."""
+    trained = class_names(checkpoint)
+    if not trained or not classes:
+        return
+    for label, names in enumerate(zip_longest(trained, classes)):
+        if len({re.sub(r"[\s_-]+", "", str(name)).casefold() for name in names}) > 1:
+            raise UserError(
+                f"{source} was trained on other classes than the data has, or in another order: label "
+                f"{label} is {names[0]!r} in the weights and {names[1]!r} in the data. Use the config that "
+                "the weights were trained with, or list the same classes in the data set's `metainfo`."
+            )

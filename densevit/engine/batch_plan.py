@@ -1,0 +1,49 @@
+"""Keeps a recipe's total batch on any number of processes."""
+
+from dataclasses import dataclass, replace
+
+from mmengine import Config
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """An optimiser step: each of `processes` runs `passes` forward and backward passes of `size` images."""
+
+    size: int
+    passes: int
+    processes: int
+
+    @property
+    def total(self) -> int:
+        return self.size * self.passes * self.processes
+
+    def enlarged(self, limit: float) -> "BatchPlan":
+        """The same total in the fewest passes that are at most `limit` times as large."""
+        factor = max(n for n in range(1, self.passes + 1) if self.passes % n == 0 and n <= max(limit, 1))
+        return replace(self, size=self.size * factor, passes=self.passes // factor)
+
+    def __str__(self) -> str:
+        parts = [f"{self.size} at a time"]
+        if self.passes > 1:
+            parts.append(f"{self.passes} accumulated passes")
+        if self.processes > 1:
+            parts.append(f"{self.processes} processes")
+        return f"{self.total} images a step" + (f" ({' x '.join(parts)})" if len(parts) > 1 else "")
+
+
+def recipe_total(config: Config) -> int | None:
+    """The total batch to keep. None if the config has none, or the user has taken charge of the batch."""
+    scaling = config.get("auto_scale_lr") or {}
+    if scaling.get("enable") or "accumulative_counts" in config.optim_wrapper:
+        return None
+    return scaling.get("base_batch_size")
+
+
+def plan_batch(config: Config, processes: int) -> BatchPlan:
+    size = config.train_dataloader.get("batch_size", 1)
+    total = recipe_total(config)
+    if total is None:
+        return BatchPlan(size, config.optim_wrapper.get("accumulative_counts", 1), processes)
+    if size <= total < size * processes and total % processes == 0:
+        size = total // processes
+    return BatchPlan(size, max(1, round(total / (size * processes))), processes)

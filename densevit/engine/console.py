@@ -1,0 +1,52 @@
+"""A quiet console. What OpenMMLab logs and Python warns about goes to the log file alone."""
+
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import uuid4
+
+from mmengine.logging import MMLogger, print_log
+
+_HOSTS = ("mmengine.", "mmcv.", "mmdet.", "mmseg.")
+
+
+def quiet_logger(name: str, **options: Any) -> MMLogger:
+    """A new logger, which becomes mmengine's current one."""
+    logger = MMLogger.get_instance(unique(name), **options)
+    console = logger.handlers[0]
+    console.setFormatter(logging.Formatter())
+    console.addFilter(_is_for_the_user)
+    return logger
+
+
+def unique(name: str) -> str:
+    """mmengine keeps loggers, hubs and visualizers by name, and would hand a second run the first's."""
+    return f"{name}_{uuid4().hex[:6]}"
+
+
+def warn(message: str) -> None:
+    print_log(f"Warning: {message}", "current", logging.WARNING)
+
+
+@contextmanager
+def warnings_logged() -> Iterator[None]:
+    def log(message: Warning | str, category: type, file: str, line: int, *unused: Any) -> None:
+        text = warnings.formatwarning(message, category, file, line, line="").strip()
+        MMLogger.get_current_instance().warning(text, extra={"file_only": True})
+
+    with warnings.catch_warnings():
+        warnings.showwarning = log  # type: ignore[assignment]
+        yield
+
+
+def _is_for_the_user(record: logging.LogRecord) -> bool:
+    if record.levelno >= logging.ERROR or getattr(record, "file_only", False):
+        return record.levelno >= logging.ERROR
+    # Records name print_log as their origin, so look further up for who spoke.
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    speaker = next(name for name in modules if not name.startswith(("logging", "mmengine.logging")))
+    return not speaker.startswith(_HOSTS)

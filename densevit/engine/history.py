@@ -1,0 +1,66 @@
+"""A run's losses and scores by step, as history.json and curves.png."""
+
+import json
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from densevit.checkpoints.format import plain, replacing
+
+Row = dict[str, float]
+
+
+class History:
+    """`train` and `val` are lists of rows, each with its `step`."""
+
+    def __init__(self) -> None:
+        self.train: list[Row] = []
+        self.val: list[Row] = []
+
+    def read(self, folder: Path, step: int) -> None:
+        """Takes over what a run had recorded by `step`."""
+        if (path := folder / "history.json").is_file():
+            saved = json.loads(path.read_bytes())
+            self.train, self.val = (
+                [row for row in saved[part] if row["step"] <= step] for part in ("train", "val")
+            )
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / "history.json") as file:
+            file.write(json.dumps(dict(train=self.train, val=self.val)).encode())
+
+    def draw(self, folder: Path) -> None:
+        # DETR repeats its losses for each decoder layer, as d0.loss_cls and so on.
+        losses = [name for name in _names(self.train) if "loss" in name and not name[1:2].isdigit()]
+        panels = [
+            ("Training loss", self.train, losses),
+            ("Learning rate", self.train, ["lr"]),
+            ("Validation", self.val, _names(self.val)),
+        ]
+        panels = [panel for panel in panels if panel[1]]
+        figure = Figure(figsize=(5 * max(len(panels), 1), 4), layout="constrained")
+        for number, (title, rows, names) in enumerate(panels, 1):
+            axes = figure.add_subplot(1, len(panels), number, title=title, xlabel="step")
+            for name in names[:10]:  # one for each of matplotlib's colours
+                points = [(row["step"], row[name]) for row in rows if name in row]
+                label = name.replace("$", r"\$")  # a class name is not a formula
+                axes.plot(*zip(*points, strict=True), marker="." if len(points) < 50 else "", label=label)
+            axes.grid(alpha=0.3)
+            axes.legend(fontsize="small")
+        with replacing(folder / "curves.png") as file:
+            figure.savefig(file, format="png")
+
+
+def scalars(metrics: dict[str, Any]) -> Row:
+    """The metrics that are finite numbers."""
+    return {
+        name: value
+        for name, value in plain(metrics).items()
+        if isinstance(value, int | float) and isfinite(value)
+    }
+
+
+def _names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row if name != "step"))

@@ -1,0 +1,116 @@
+"""mmengine's Runner on a chosen device, with a quiet console. Training and testing build on it."""
+
+import logging
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mmengine.runner
+import torch
+from mmengine import Config
+from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, revert_sync_batchnorm
+from torch import nn
+
+from densevit.configure.writing import config_text
+from densevit.engine.compilation import compile_model
+from densevit.engine.console import quiet_logger, unique
+from densevit.engine.device import place
+from densevit.engine.evaluation import Evaluation
+from densevit.engine.graphs import replay_as_graphs
+from densevit.engine.work_folder import WorkFolder
+from densevit.errors import UserError
+
+# The loops do the work of these default hooks, and read their settings.
+_REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
+_PASSED_ON = ("auto_scale_lr", "custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
+
+
+class Runner(mmengine.runner.Runner):
+    """Builds the model, hooks and logs. The process group, if any, must exist already."""
+
+    def __init__(self, config: Config, device: torch.device, seed: int | None = None) -> None:
+        self.device = device
+        self.folder = WorkFolder(config.work_dir)
+        # The Runner formats the config four times, and yapf takes a second for each.
+        config = Config(config.to_dict() | {"resume": False}, " ", config.filename, format_python_code=False)
+        name = unique(Path(config.filename or "run").stem)
+        # Every process needs the same seed: the loader derives different ones from it.
+        randomness = dict(config.get("randomness") or {}, diff_rank_seed=False)
+        randomness["seed"] = randomness.get("seed") if seed is None else seed
+        options = deepcopy(config)
+        try:
+            super().__init__(
+                model=options.model,
+                work_dir=config.work_dir,
+                default_hooks=dict(options.get("default_hooks") or {}, **_REPLACED_HOOKS),
+                launcher="pytorch" if torch.distributed.is_initialized() else "none",
+                visualizer=dict(options.visualizer, name=name) if options.get("visualizer") else None,
+                randomness=randomness,
+                experiment_name=name,
+                cfg=config,
+                **{key: options[key] for key in _PASSED_ON if key in options},
+            )
+        except OSError as error:
+            raise UserError(f"Could not start a run in {config.work_dir}: {error}.") from error
+
+    @cached_property
+    def config_text(self) -> str:
+        return config_text(self.cfg)
+
+    def build_logger(
+        self, log_level: int | str = "INFO", log_file: str | None = None, **options: Any
+    ) -> logging.Logger:
+        path = Path(self.log_dir, f"{self.timestamp}.log")
+        return quiet_logger(self.experiment_name, log_level=log_level, log_file=str(path), file_mode="a")
+
+    def build_model(self, model: dict[str, Any]) -> nn.Module:
+        try:
+            return super().build_model(model)
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"Could not build the config's model: {type(error).__name__}: {error}") from error
+
+    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        """Places the model. SyncBN needs several processes and GPUs; otherwise it is plain BatchNorm."""
+        if self.world_size == 1 or self.device.type == "cpu":
+            model = revert_sync_batchnorm(model)
+        elif self.cfg.get("sync_bn"):
+            model = convert_sync_batchnorm(model, self.cfg.sync_bn)
+        return place(model, self.device)
+
+    def distribute(self) -> None:
+        """Wraps the model in DDP, which gives every process the weights of rank 0."""
+        options = dict(
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=self.cfg.get("find_unused_parameters", False),
+        )
+        options.update(self.cfg.get("model_wrapper_cfg") or {})
+        if (kind := options.pop("type", None)) not in (None, "MMDistributedDataParallel"):
+            raise UserError(
+                f"model_wrapper_cfg has the custom type {kind}. Run it with mmengine's own Runner."
+            )
+        self.model = MMDistributedDataParallel(self.model, **options)
+
+    def build_evaluation(self, mode: str, precision: str) -> Evaluation:
+        kind = (self.cfg.get(f"{mode}_cfg") or {}).get("type")
+        if kind not in (None, "ValLoop", "TestLoop"):
+            raise UserError(
+                f"{mode}_cfg has the custom loop {kind}. Run this config with mmengine's own Runner."
+            )
+        return Evaluation(self, mode, precision)
+
+    def compile(self, model: nn.Module, how: str, varying_sizes: bool, training: bool) -> None:
+        if how == "graphs" and varying_sizes:
+            raise UserError(
+                "CUDA graphs need inputs of one size, and this model's vary. Use --compile blocks."
+            )
+        if how == "graphs":
+            replay_as_graphs(model, training)
+        elif how == "blocks":
+            compile_model(model, varying_sizes, training)
+
+    def dump_config(self) -> None:
+        """Beside the log. In the work folder itself it could replace the user's own file."""
+        if self.rank == 0:
+            Path(self.log_dir, "config.py").write_text(self.config_text, encoding="utf-8")

@@ -1,0 +1,113 @@
+"""Training and testing, from a config that has a `work_dir` to the files left there."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.dist import barrier, is_main_process
+from mmengine.logging import print_log
+from mmengine.model import BaseTTAModel
+
+from densevit.checkpoints.format import check_classes, plain, replacing
+from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.reading import Source
+from densevit.configure.checks import check_config
+from densevit.configure.loading import task_of
+from densevit.engine.console import quiet_logger, warnings_logged
+from densevit.engine.device import choose_precision
+from densevit.engine.distributed import find_launcher, process_group
+from densevit.engine.history import scalars
+from densevit.engine.progress import describe
+from densevit.engine.resuming import Resumption
+from densevit.engine.runner import Runner
+from densevit.engine.trainer import Trainer
+from densevit.engine.work_folder import WorkFolder
+from densevit.errors import UserError
+
+
+def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "off") -> Path:
+    """Returns the last checkpoint."""
+    _require(config, "train_dataloader", "train_cfg", "optim_wrapper")
+    with _session(config, device) as chosen:
+        notes = check_config(
+            config, [split for split in ("train", "val") if config.get(f"{split}_dataloader")]
+        )
+        if (
+            precision == "auto"
+            and chosen.type == "cuda"
+            and config.optim_wrapper.get("type") == "AmpOptimWrapper"
+        ):
+            precision = "fp16" if config.optim_wrapper.get("dtype") == "float16" else "mixed"
+        precision = choose_precision(precision, chosen, training=True)
+        with WorkFolder(config.work_dir).claimed() if is_main_process() else nullcontext():
+            barrier()
+            resumed = Resumption.find(config)
+            trainer = Trainer(config, chosen, precision, compilation, resumed)
+            for note in notes:
+                print_log(note, "current")
+            trainer.train()
+        print_log(f"Finished. The last checkpoint is {trainer.last_checkpoint}", "current")
+        return trainer.last_checkpoint
+
+
+def test(
+    config: Config, weights: Source, device: str = "auto", precision: str = "auto", compilation: str = "off"
+) -> dict[str, Any]:
+    """Returns the metrics, and writes them to metrics.json. A metric that has no value is None."""
+    _require(config, "test_dataloader", "test_evaluator")
+    with _session(config, device) as chosen:
+        notes = check_config(config, ["test"])
+        runner = Runner(config, chosen)
+        for note in notes:
+            print_log(note, "current")
+        model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
+        checkpoint = load_model(model, weights)
+        runner._test_loop = loop = runner.build_evaluation("test", choose_precision(precision, chosen))
+        check_classes(checkpoint, weights, loop.evaluator.dataset_meta.get("classes"))
+        del checkpoint
+        runner.compile(model, compilation, varying_sizes=task_of(config) != "classification", training=False)
+        metrics = {
+            name: None if isinstance(value, float) and not isfinite(value) else value
+            for name, value in plain(runner.test()).items()
+        }
+        runner.visualizer.close()
+        path = Path(config.work_dir, "metrics.json")
+        if is_main_process():
+            with replacing(path) as file:
+                file.write(json.dumps(metrics, indent=2).encode() + b"\n")
+        print_log(describe(scalars(metrics)), "current")
+        print_log(f"Wrote {path}. Any further tables are in {runner.logger.log_file}", "current")
+        return metrics
+
+
+def _require(config: Config, *keys: str) -> None:
+    if missing := [key for key in ("model", *keys) if not config.get(key)]:
+        raise UserError(
+            f"The config has no {' or '.join(missing)}. Use a whole config, not one of its bases."
+        )
+
+
+@contextmanager
+def _session(config: Config, device: str) -> Iterator[torch.device]:
+    """Joins the other processes, quietens the console, and rewords the failures that users can mend."""
+    options = (config.get("env_cfg") or {}).get("dist_cfg", {})
+    with (
+        process_group(config.get("launcher") or find_launcher(), device, options) as chosen,
+        warnings_logged(),
+    ):
+        quiet_logger("densevit")
+        try:
+            yield chosen
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "The GPU ran out of memory. Set model.backbone.with_cp=True, or keep the total batch with a "
+                "smaller train_dataloader.batch_size and a larger optim_wrapper.accumulative_counts."
+            ) from error
+        except UserError as error:
+            # A loader's worker puts its traceback in front of the message.
+            raise UserError(str(error).rpartition("errors.UserError: ")[2].strip()) from error

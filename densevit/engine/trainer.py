@@ -1,0 +1,132 @@
+"""Sets a training run up, new or resumed."""
+
+from contextlib import closing
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.dist import barrier
+from mmengine.logging import print_log
+
+from densevit.configure.loading import task_of
+from densevit.engine.batch_plan import BatchPlan, plan_batch, recipe_total
+from densevit.engine.console import warn
+from densevit.engine.headroom import batches_that_fit
+from densevit.engine.loading import StepLoader, count_workers, with_workers
+from densevit.engine.loop import TrainLoop
+from densevit.engine.order import SharedOrder
+from densevit.engine.resuming import Resumption
+from densevit.engine.runner import Runner
+from densevit.engine.starting import initialise
+from densevit.engine.step import TrainStep
+from densevit.errors import UserError
+
+
+class Trainer(Runner):
+    """`precision` comes from `choose_precision`, and `compilation` is "off", "blocks" or "graphs"."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        precision: str,
+        compilation: str,
+        resumed: Resumption | None,
+    ) -> None:
+        self.fixed_size = task_of(config) != "detection"
+        torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
+        super().__init__(config, device, resumed.meta["seed"] if resumed else None)
+        self.precision = precision
+        self.compilation = compilation
+        self.resumed = resumed
+        self._resume = resumed is not None  # hooks read this
+
+    def train(self) -> torch.nn.Module:
+        config, resumed = self.cfg, self.resumed
+        plan = plan_batch(config, self.world_size)
+        if not resumed:
+            initialise(self.model, config.get("load_from"))
+        if self.distributed:
+            self.distribute()
+        step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
+        self.optim_wrapper = step.optim_wrapper
+        self._train_loop = loop = TrainLoop(
+            self, self._build_loader(plan, step), step, resumed.step if resumed else 0
+        )
+        if config.get("param_scheduler"):
+            self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
+        if config.get("val_dataloader"):
+            self._val_loop = self.build_evaluation("val", "fp32")
+        self.call_hook("before_run")
+        if resumed:
+            resumed.restore(loop)
+        self.compile(step.model, self.compilation, varying_sizes=not self.fixed_size, training=True)
+        self._announce(loop.dataloader.plan)
+        self._enter_folder(loop)
+        loop.run()
+        self.call_hook("after_run")
+        self.visualizer.close()
+        return self.model
+
+    def _scaled_optimizer(self, plan: BatchPlan) -> dict[str, Any]:
+        options = deepcopy(self.cfg.optim_wrapper)
+        scaling = self.cfg.get("auto_scale_lr") or {}
+        if scaling.get("enable"):
+            if "base_batch_size" not in scaling:
+                raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
+            options.optimizer.lr *= plan.total / scaling["base_batch_size"]
+            print_log(f"Scaled the learning rate by {plan.total}/{scaling['base_batch_size']}.", "current")
+        return options
+
+    def _build_loader(self, plan: BatchPlan, step: TrainStep) -> StepLoader:
+        options = self.cfg.train_dataloader
+        workers = count_workers(options.get("num_workers", 0), plan.passes, self.device)
+        source = self.build_dataloader(dict(with_workers(options, workers), batch_size=plan.size), self.seed)
+        if len(source.dataset) == 0:
+            raise UserError(
+                "The training set is empty. Check its paths and filter_cfg with `densevit check`."
+            )
+        self.visualizer.dataset_meta = getattr(source.dataset, "metainfo", {})
+
+        def loader_for(plan: BatchPlan) -> StepLoader:
+            return StepLoader(
+                source, plan, self.rank, self.seed, self.resumed.step if self.resumed else 0, self.device
+            )
+
+        if recipe_total(self.cfg) is None or not isinstance(loader_for(plan).order, SharedOrder):
+            return loader_for(plan)
+        if self.resumed and (self.resumed.plan.total, self.resumed.plan.processes) == (
+            plan.total,
+            plan.processes,
+        ):
+            return loader_for(self.resumed.plan)
+        # Segmentation recipes normalise over the whole batch, and their crops take a known amount of memory.
+        if plan.passes > 1 and task_of(self.cfg) == "segmentation" and self.device.type == "cuda":
+            with closing(loader_for(plan).take(1)) as steps:
+                plan = plan.enlarged(batches_that_fit(step, next(steps)[0]))
+        return loader_for(plan)
+
+    def _announce(self, plan: BatchPlan) -> None:
+        recipe = recipe_total(self.cfg)
+        why = ", as in the recipe" if recipe == plan.total else ""
+        print_log(f"Training on {self.device} in {self.precision}, seed {self.seed}: {plan}{why}.", "current")
+        if recipe not in (None, plan.total):
+            warn(f"The recipe has {recipe} images a step. --auto-scale-lr adapts its learning rate instead.")
+        print_log(f"The log is {self.logger.log_file}", "current")
+
+    def _enter_folder(self, loop: TrainLoop) -> None:
+        """Comes last, so that a run which fails to start leaves the folder as it was."""
+        if self.resumed and self.resumed.in_place:
+            loop.saver.last = self.resumed.path
+            return
+        barrier()  # the weights may have come from this folder
+        if self.rank == 0:
+            self.folder.make_way()
+        if self.resumed:
+            loop.saver.after_step(needed=True)
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.train_loop.saver.last

@@ -1,0 +1,95 @@
+"""The files of a run: finding its newest checkpoint, pruning old ones, and making way for a new run."""
+
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from mmengine.logging import print_log
+
+from densevit.checkpoints.format import replacing, write_checkpoint
+from densevit.checkpoints.reading import read_checkpoint
+from densevit.engine.console import warn
+from densevit.errors import UserError
+
+# The workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.
+LOCK_PATIENCE = 15
+_CHECKPOINT = re.compile(r"(interim_)?(iter|epoch)_(\d+)\.pth")
+_RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.png|metrics\.json")
+
+
+class WorkFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps a second training run out."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(timeout=LOCK_PATIENCE)
+        except Timeout:
+            raise UserError(
+                f"Another run is training in {self.path}. Give this one its own --work-dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --work-dir."
+            ) from error
+        with lock:
+            for partial in self.path.glob(".*.partial"):
+                partial.unlink()
+            yield
+
+    def checkpoints(self) -> list[Path]:
+        """Those that can be resumed, newest first."""
+        named = [
+            (match, path) for path in self.path.glob("*.pth") if (match := _CHECKPOINT.fullmatch(path.name))
+        ]
+        # Names order one kind. Copying a folder can scramble its times, so only the pointer compares kinds.
+        pointer = self.path / "last_checkpoint"
+        last = Path(pointer.read_text().strip()).name if pointer.is_file() else None
+        named.sort(
+            key=lambda item: (item[1].name == last, item[0][2] == "epoch", int(item[0][3])), reverse=True
+        )
+        return [path for _, path in named]
+
+    def read_newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that is whole. None if there never was one."""
+        paths = self.checkpoints()
+        for path in paths:
+            try:
+                return path, read_checkpoint(path)
+            except UserError as error:
+                if path == paths[-1]:
+                    raise
+                warn(f"Trying an earlier checkpoint, because {error}")
+        return None
+
+    def save(self, checkpoint: dict[str, Any], name: str, keep: int) -> Path:
+        """Older files go only once the new one is whole. `keep` counts scheduled checkpoints, if positive."""
+        path = self.path / name
+        write_checkpoint(checkpoint, path)
+        with replacing(self.path / "last_checkpoint") as file:
+            file.write(bytes(path.resolve()))
+        paths = self.checkpoints()
+        scheduled = [old for old in paths if not old.name.startswith("interim_")]
+        for old in set(paths) - {path, *(scheduled[:keep] if keep > 0 else scheduled)}:
+            old.unlink()
+        return path
+
+    def make_way(self) -> None:
+        """Moves what an earlier run left into a folder of its own."""
+        files = self.checkpoints() + [path for path in self.path.iterdir() if _RESULTS.fullmatch(path.name)]
+        if files:
+            aside = self.path / time.strftime("earlier_%Y%m%d_%H%M%S")
+            if aside.exists():
+                aside = Path(tempfile.mkdtemp(prefix=f"{aside.name}_", dir=self.path))
+            aside.mkdir(exist_ok=True)
+            for path in files:
+                path.rename(aside / path.name)
+            print_log(f"Moved an earlier run's files to {aside}; --resume there continues it.", "current")
