@@ -4,6 +4,7 @@ import keyword
 import math
 import os
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,11 @@ _ORDER = (
 def config_text(config: Config, comments: Sequence[str] = ()) -> str:
     """Unlike mmengine's `pretty_text`, this keeps the order of keys, and any string stays the same text."""
     values = config.to_dict()
-    lines = [f"# {_inert(printable(comment))}".rstrip() for comment in comments]
+    lines = [
+        f"# {line}"
+        for comment in comments
+        for line in textwrap.wrap(_inert(printable(comment)), _WIDTH - 2, subsequent_indent="  ")
+    ]
     written: dict[str, Any] = {}
     for key in sorted(values, key=lambda key: _ORDER.index(key) if key in _ORDER else len(_ORDER)):
         value = values[key]

@@ -11,6 +11,9 @@ from densevit.data.findings import Findings
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
 
+INIT = "`densevit init CONFIG --data-root DIR --out FILE` sets this from the data."
+SKIPPABLE = "Mend them, or set skip_missing=True on the data set."
+
 
 @dataclass
 class Survey:
@@ -19,6 +22,8 @@ class Survey:
     samples: list[dict[str, Any]] = field(default_factory=list)
     amounts: Counter[int] = field(default_factory=Counter)
     images: Counter[int] = field(default_factory=Counter)
+    boxed: int = 0  # objects that came without a mask
+    most_objects: int = 0  # in one image
     findings: Findings = field(default_factory=Findings)
 
 
@@ -74,7 +79,7 @@ class CheckedDataset(BaseDataset):
         if self.skip_missing:
             findings.note(f"{problem} are left out.", item)
         else:
-            findings.fault(f"{problem}. Mend them, or set skip_missing=True on the data set.", item)
+            findings.fault(f"{problem}. {SKIPPABLE}", item)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         survey = self.survey()

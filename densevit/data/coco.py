@@ -29,8 +29,8 @@ For data of your own, write a config with `densevit init CONFIG --data-root DIR 
 class CocoDataset(CheckedDataset):
     """The images of `ann_file`, found in `data_prefix["img"]`, with categories matched to classes by name.
 
-    A sample's `instances` are for mmdet's LoadAnnotations. Its `objects`, in test mode, are the same ones in
-    COCO's form for the metric, with those under a pixel wide or high that mmdet does not train on.
+    A sample's `instances` are for mmdet's LoadAnnotations. Its `objects` are the same ones in COCO's form,
+    for the metric, and include those under a pixel wide or high, which mmdet does not train on.
     """
 
     unit = "objects"
@@ -75,15 +75,10 @@ class CocoDataset(CheckedDataset):
                 continue
             survey.amounts.update(counts)
             survey.images.update(counts.keys())
+            survey.boxed += image.boxed
+            survey.most_objects = max(survey.most_objects, sum(counts.values()))
             survey.samples.append(
-                dict(
-                    img_id=image.id,
-                    img_path=path,
-                    width=width,
-                    height=height,
-                    packed=image.packed,
-                    object_count=sum(counts.values()),
-                )
+                dict(img_id=image.id, img_path=path, width=width, height=height, packed=image.packed)
             )
         if not survey.samples:
             file.findings.fault(f"None of its {len(file.images):,} images is left to use in {folder}.")

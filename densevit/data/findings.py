@@ -23,10 +23,13 @@ class Findings:
     def note(self, problem: str, *items: object) -> None:
         self.notes.setdefault(problem, []).extend(map(str, items))
 
-    def include(self, other: "Findings", source: str) -> None:
-        """Adds the findings about one file or split, under its name."""
+    def include(self, other: "Findings", source: str = "") -> None:
+        """Adds the findings about `source`. Splits that share a file report its problems once."""
         for ours, theirs in ((self.faults, other.faults), (self.notes, other.notes)):
-            ours.update({f"{source}: {problem}": list(items) for problem, items in theirs.items()})
+            for problem, items in theirs.items():
+                known = ours.setdefault(f"{source}: {problem}" if source else problem, [])
+                if known != items:
+                    known += items
 
     def raise_faults(self) -> None:
         if self.faults:

@@ -1,7 +1,7 @@
 """The one rule for reading images: as a viewer shows them, in 8-bit colour, up to a pixel limit."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,11 @@ def is_clutter(name: str) -> bool:
 
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The images in and below a folder, sorted."""
+    return list_files(folder, IMAGE_SUFFIXES)
+
+
+def list_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> list[Path]:
+    """The files in and below a folder that end in one of `suffixes`, in any case, sorted."""
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
@@ -37,7 +41,7 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
         found += [
             os.path.join(parent, name)
             for name in files
-            if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES and not is_clutter(name)
+            if os.path.splitext(name)[1].lower() in suffixes and not is_clutter(name)
         ]
     return [Path(path) for path in sorted(found)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from densevit.data.cache import inspect_files
-from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.checked import INIT, CheckedDataset, Survey
 from densevit.data.findings import Findings, listing
 from densevit.data.holdout import is_in_part
 from densevit.data.images import inspect_image, size_mismatch
@@ -21,7 +21,6 @@ ADE_HELP = f"""ADE20K is expected as
     {ADE_FOLDER}/annotations/{{training,validation}}/*.png
 Fetch it with `densevit download ade20k`, or give its folder with --data-root.
 For data of your own, write a config with `densevit init CONFIG --data-root DIR --out FILE`."""
-_INIT = "`densevit init CONFIG --data-root DIR --out FILE` sets this from the data."
 
 Mask = tuple[str, str, dict[int, tuple[int, int, int | None]]]  # image path, mask path, inspect_mask's values
 
@@ -52,6 +51,7 @@ class SegDataset(CheckedDataset):
         self.reduce_zero_label = reduce_zero_label
         self.ignore_index = ignore_index
         self.mask_suffix = mask_suffix
+        self.present: set[int] = set()
         self.table: dict[int, int] = {}
         inner = os.path.join(data_root or "", ADE_FOLDER)
         super().__init__(data_root=inner if os.path.isdir(inner) else os.fspath(data_root or ""), **kwargs)
@@ -69,13 +69,14 @@ class SegDataset(CheckedDataset):
     def survey(self) -> Survey:
         survey = Survey()
         masks = self.inspect(survey.findings)
-        self.table = self._make_table({code for _, _, values in masks for code in values})
+        self.present = {code for _, _, values in masks for code in values}
+        self.table = self._make_table()
         for image, mask, values in masks:
             survey.samples.append(dict(img_path=image, seg_map_path=mask))
             if unknown := [str(value_of(code)) for code in values if code not in self.table]:
                 survey.findings.fault(
                     f"Masks hold values outside the {len(self.classes)} classes. List each in class_values "
-                    f"or ignored_values. {_INIT}",
+                    f"or ignored_values. {INIT}",
                     f"{mask}: {listing(unknown)}",
                 )
             for code, (pixels, _, _) in values.items():
@@ -142,17 +143,17 @@ class SegDataset(CheckedDataset):
             else:
                 yield image[0], mask[0]
 
-    def _make_table(self, present: set[int]) -> dict[int, int]:
+    def _make_table(self) -> dict[int, int]:
         """The label of each code that may occur."""
         count, first = len(self.classes), int(self.reduce_zero_label)
         if not count <= self.ignore_index < 2**16:
             raise UserError(
-                f"ignore_index={self.ignore_index} must lie between the {count} classes and 65535. {_INIT}"
+                f"ignore_index={self.ignore_index} must lie between the {count} classes and 65535. {INIT}"
             )
         ignored = {code_of(value) for value in self.ignored_values} | ({0} if first else set())
         if self.class_values is not None:
             codes = [code_of(value) for value in self.class_values]
-        elif count == 2 and present == {0, 255} and not ignored:
+        elif count == 2 and self.present == {0, 255} and not ignored:
             codes = [0, 255]
         else:
             codes = list(range(first, first + count))
@@ -160,14 +161,14 @@ class SegDataset(CheckedDataset):
             raise UserError(
                 f"Each of the {count} classes needs a mask value of its own that is not ignored, but they "
                 f"have {listing([str(value_of(code)) for code in codes], 12)}, and ignored_values and "
-                f"reduce_zero_label ignore {sorted(map(str, map(value_of, ignored)))}. {_INIT}"
+                f"reduce_zero_label ignore {sorted(map(str, map(value_of, ignored)))}. {INIT}"
             )
         table = dict.fromkeys(ignored | {self.ignore_index}, self.ignore_index)
         return table | {code: label for label, code in enumerate(codes)}
 
     def _check_fit(self, survey: Survey, masks: list[Mask]) -> None:
         """Refuses labels that are all valid and yet cannot be what the config means."""
-        present = {code for _, _, values in masks for code in values}
+        present = self.present
         shown = listing([str(value_of(code)) for code in sorted(present)], 12)
         last = len(self.classes) - 1
         # Values 0 to n-1 for n classes: counted from 0, whatever a config derived from ADE20K's says.
@@ -181,13 +182,13 @@ class SegDataset(CheckedDataset):
             survey.findings.fault(
                 f"The masks in {self.data_prefix['seg_map_path']} hold the values {shown}, which leaves "
                 f"{'one class' if survey.amounts else 'no class'} once the ignored ones are taken out "
-                f"(reduce_zero_label={self.reduce_zero_label}). {_INIT}"
+                f"(reduce_zero_label={self.reduce_zero_label}). {INIT}"
             )
         elif shifted and self.class_values is None and not self.test_mode:
             survey.findings.fault(
                 f"The masks hold the values {shown} for {last + 1} classes, so reduce_zero_label=True would "
                 "ignore the first class and shift the rest. Set it to False, or confirm it with "
-                f"class_values. {_INIT}"
+                f"class_values. {INIT}"
             )
         for _, mask, values in masks:
             if all(self.table[code] == self.ignore_index for code in values):

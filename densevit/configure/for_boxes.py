@@ -1,0 +1,107 @@
+"""Adapts a detection config to COCO-format data."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+
+from densevit.configure.checks import MOST_BOXED, Split
+from densevit.configure.overrides import datasets_in, dicts_in, is_pretrained, set_pretrained
+from densevit.configure.parts import detection_caps, predicts_masks, replace_steps
+from densevit.data.coco import CocoDataset
+from densevit.data.coco_file import read_coco
+from densevit.data.discovery.coco_layout import find_coco_classes, find_coco_splits
+from densevit.errors import UserError
+
+_META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
+
+
+def use_coco_files(
+    config: Config, root: Path, changes: list[str]
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The options of each split's data set, and the names of the training images."""
+    splits = find_coco_splits(root, changes)
+    file = read_coco(root / splits["train"]["ann_file"])
+    classes = find_coco_classes(file, changes)
+    if not classes or not file.images:
+        raise UserError(f"{root / splits['train']['ann_file']} has no labelled objects to train on.")
+    options: dict[str, Any] = dict(type="densevit.CocoDataset", data_root=str(root))
+    is_coco = tuple(classes) == tuple(CocoDataset.benchmark()["classes"])
+    datasets = {
+        role: options | found | ({} if is_coco else dict(metainfo=dict(classes=classes)))
+        for role, found in splits.items()
+    }
+    if rules := datasets_in(config.train_dataloader)[0].get("filter_cfg"):
+        if is_coco:
+            datasets["train"]["filter_cfg"] = rules
+        else:
+            changes.append("Images without objects are kept.")
+    replace_steps(config, LoadImageFromFile="densevit.LoadImage")
+    [validation] = datasets_in(config.val_dataloader)
+    *steps, pack = [step for step in validation["pipeline"] if step["type"] != "LoadAnnotations"]
+    keys = tuple(dict.fromkeys((*pack.get("meta_keys", _META_KEYS), "objects")))
+    validation["pipeline"] = [*steps, dict(pack, meta_keys=keys)]
+    return datasets, [image.file for image in file.images]
+
+
+def fit_detector(config: Config, splits: list[Split], changes: list[str]) -> None:
+    """Sets what depends on the objects: the mask head, the detection cap and the starting weights."""
+    surveys = [split.survey for split in splits]
+    if predicts_masks(config.model) and any(s.boxed > MOST_BOXED * s.amounts.total() for s in surveys):
+        boxed, total = sum(s.boxed for s in surveys), sum(s.amounts.total() for s in surveys)
+        _drop_masks(config)
+        changes.append(f"{boxed:,} of {total:,} objects have no mask, so the model has no mask head.")
+    metric = dict(
+        type="densevit.CocoMetric", metric=["bbox", "segm"] if predicts_masks(config.model) else ["bbox"]
+    )
+    most = max(survey.most_objects for survey in surveys)
+    if most > 100:
+        metric["max_detections"] = cap = 50 * math.ceil(1.25 * most / 50)
+        stages = [config.model.get(phase) or {} for phase in ("train_cfg", "test_cfg")]
+        proposals = [stage.get(name) for stage in stages for name in ("rpn", "rpn_proposal")]
+        for part, key in detection_caps(config.model):
+            candidates = key == "nms_pre" or any(part is stage for stage in proposals)  # most are discarded
+            part[key] = max(part[key], 4 * cap if candidates else cap)
+        changes.append(f"An image has {most:,} objects, so up to {cap:,} are detected and scored.")
+    config.val_evaluator = config.test_evaluator = metric
+    _choose_weights(config, len(surveys[0].samples), changes)
+
+
+def _drop_masks(config: Config) -> None:
+    head = config.model.get("roi_head") or {}
+    if not head.get("mask_head") or "mask_iou_head" in head or "semantic_head" in head:
+        raise UserError(
+            f"The data has boxes without masks, and {config.model.type} needs masks. "
+            "Start from a config such as mpvit_maskrcnn_coco or detr_r50_coco."
+        )
+    head.pop("mask_head")
+    head.pop("mask_roi_extractor", None)
+    for step in dicts_in(list(config.values())):
+        if step.get("with_mask"):
+            step["with_mask"] = False
+        if step.get("pad_mask"):
+            step["pad_mask"] = False
+
+
+def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
+    model, backbone = config.model, config.model.get("backbone", {})
+    is_detr = model.type.endswith("DETR")
+    published = model.type == "densevit.DETR" and backbone.get("type") == "densevit.FrozenResNet"
+    if config.get("load_from"):
+        changes.append(f"Training starts from {config.load_from}.")
+    elif published and backbone.get("arch") in ("r50", "r101") and images < 100_000:
+        size = backbone["arch"][1:] + ("-dc5" if backbone.get("dilated") else "")
+        set_pretrained(config, f"hf:facebook/detr-resnet-{size}")
+        changes.append(
+            f"Training fine-tunes the COCO detector {config.load_from}; from scratch DETR needs far more "
+            "data."
+        )
+    elif is_detr and images < 10_000:
+        changes.append(
+            "No COCO detector is published for this model, and DETR learns next to nothing from scratch on "
+            f"{images:,} images. Start from detr_r50_coco or a Mask R-CNN config, or train with "
+            "--pretrained WEIGHTS."
+        )
+    elif is_pretrained(backbone.get("init_cfg")):
+        changes.append(f"The backbone starts from the weights {backbone['init_cfg']['checkpoint']!r}.")

@@ -1,0 +1,87 @@
+"""Adapts a config to a folder of data. `changes` collects what to tell the user."""
+
+import os
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+
+from densevit.configure.checks import survey_config
+from densevit.configure.for_boxes import fit_detector, use_coco_files
+from densevit.configure.for_masks import use_mask_folders
+from densevit.configure.loading import task_of
+from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
+from densevit.configure.parts import class_heads
+from densevit.configure.schedule import fit_schedule
+from densevit.data.checked import SKIPPABLE
+from densevit.data.findings import listing
+from densevit.data.holdout import choose_holdout
+from densevit.errors import UserError
+
+
+def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
+    """Points the config at the data in `folder`, and returns the changes made."""
+    root = Path(os.path.abspath(Path(folder).expanduser()))
+    if not root.is_dir():
+        raise UserError(f"--data-root {root} is not a folder. Unpack an archive first.")
+    if any(len(datasets_in(config.get(f"{split}_dataloader"))) != 1 for split in ("train", "val")):
+        raise UserError("init needs a config with one training and one validation data set.")
+    if not class_heads(config.model):
+        raise UserError(f"init cannot size {config.model.type} for other classes, as it has no num_classes.")
+    changes: list[str] = []
+    detects = task_of(config) == "detection"
+    datasets, names = (use_coco_files if detects else use_mask_folders)(config, root, changes)
+    if "val" not in datasets:
+        holdout = choose_holdout(names)
+        datasets["val"] = dict(datasets["train"], holdout=dict(part="val", **holdout))
+        datasets["train"]["holdout"] = dict(part="train", **holdout)
+        changes.append(
+            f"The data has no validation split, so a part is held out with seed {holdout['seed']}."
+        )
+    _install(config, datasets)
+
+    splits, findings = survey_config(config, list(datasets))
+    if any(SKIPPABLE in problem for problem in findings.faults):
+        _install(config, {role: dict(options, skip_missing=True) for role, options in datasets.items()})
+        changes.append("Samples that lack a readable file are left out (skip_missing=True).")
+    for split in splits:
+        place = split.dataset.ann_file or split.dataset.data_prefix["img_path"]
+        changes.append(
+            f"{split.name}: {len(split.survey.samples):,} images of {os.path.relpath(place, root)}"
+        )
+    classes = splits[0].dataset.classes
+    _size_heads(config, len(classes))
+    changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
+    if detects:
+        fit_detector(config, splits, changes)
+    fit_schedule(config, len(splits[0].survey.samples), changes)
+    return changes
+
+
+def _size_heads(config: Config, count: int) -> None:
+    for head in class_heads(config.model):
+        before, head["num_classes"] = head["num_classes"], count
+        for part in dicts_in(head):
+            weights = part.get("class_weight")
+            if isinstance(weights, list | tuple) and before != count:
+                # They were for other classes. A weight past the last class is for "no object".
+                part["class_weight"] = [1.0] * count + list(weights[before:])
+
+
+def _install(config: Config, datasets: dict[str, dict[str, Any]]) -> None:
+    """Replaces each loader's data set, keeping its pipeline."""
+    config.test_dataloader = deepcopy(config.val_dataloader)
+    config.setdefault("test_cfg", dict(type="TestLoop"))
+    for split in SPLITS:
+        [dataset] = datasets_in(config[f"{split}_dataloader"])
+        pipeline = dataset["pipeline"]
+        dataset.clear()
+        dataset.update(deepcopy(datasets.get(split, datasets["val"])))
+        dataset.update({} if split == "train" else dict(test_mode=True))
+        dataset["pipeline"] = pipeline
+        config["train_pipeline" if split == "train" else "test_pipeline"] = deepcopy(pipeline)
+    for name in ("data_root", "metainfo", "dataset_type"):
+        config.pop(name, None)
+        if name in datasets["train"]:
+            config[name] = datasets["train"][name]

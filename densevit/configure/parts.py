@@ -1,0 +1,33 @@
+"""Finds the parts of a config that depend on the data."""
+
+from typing import Any
+
+from mmengine import Config
+
+from densevit.configure.overrides import dicts_in
+
+
+def class_heads(model: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parts whose `num_classes` is that of the data set."""
+    others = [model.get("backbone"), model.get("rpn_head")]
+    others += [part.get("semantic_head") for part in dicts_in(model)]
+    skipped = {id(part) for part in dicts_in(others)}
+    return [part for part in dicts_in(model) if "num_classes" in part and id(part) not in skipped]
+
+
+def predicts_masks(model: dict[str, Any]) -> bool:
+    return any(part.get("mask_head") or part.get("panoptic_head") for part in dicts_in(model))
+
+
+def detection_caps(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each dict and key that limits how many objects an image can yield."""
+    keys = ("max_per_img", "nms_pre", "num_queries")
+    return [(part, key) for part in dicts_in(model) for key in keys if part.get(key, 0) > 0]
+
+
+def replace_steps(config: Config, **types: str) -> None:
+    """Puts our step, which takes no options, in place of each of the hosts' in every pipeline."""
+    for step in dicts_in(list(config.values())):
+        if isinstance(step.get("type"), str) and (ours := types.get(step["type"].rpartition(".")[2])):
+            step.clear()
+            step["type"] = ours

@@ -1,0 +1,148 @@
+"""Works out which value in the masks stands for which class."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from densevit.data.discovery.class_lists import ClassList
+from densevit.data.findings import listing
+from densevit.data.masks import COLOUR, MAX_VALUES, value_of
+from densevit.data.segmentation import Mask
+from densevit.errors import UserError
+
+_UNLABELLED = {"void", "ignore", "ignored", "unlabelled", "unlabeled", "unannotated"}
+_BACKGROUND = {"background", "bg"} | _UNLABELLED
+
+
+class Encoding(NamedTuple):
+    classes: dict[int, str]  # by code, in the order of the labels
+    ignored: list[int]
+
+
+class Census:
+    """What a set of masks holds, by code."""
+
+    def __init__(self, masks: list[Mask]) -> None:
+        self.count = len(masks)
+        self.pixels: Counter[int] = Counter()
+        self.runs: Counter[int] = Counter()
+        self.files: Counter[int] = Counter()
+        self.example: dict[int, str] = {}
+        self.index_of_colour: dict[int, int] = {}
+        for _, path, values in masks:
+            for code, (pixels, runs, colour) in values.items():
+                self.pixels[code] += pixels
+                self.runs[code] += runs
+                self.files[code] += 1
+                self.example.setdefault(code, path)
+                if colour is not None:
+                    self.index_of_colour.setdefault(colour, code)
+        self.codes = sorted(self.pixels)
+
+    def __str__(self) -> str:
+        return listing([str(value_of(code)) for code in self.codes], 15)
+
+
+def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str]) -> Encoding:
+    census = Census(masks)
+    if listed and listed.codes:
+        classes = dict(
+            zip(_indices(listed, census) if listed.colours else listed.codes, listed.names, strict=True)
+        )
+        if 0 in census.pixels and 0 not in classes:
+            remarks.append(f"{listed.path.name} does not list the value 0. It is read as the background.")
+            classes = {0: "background", **classes}
+    else:
+        _refuse_blends(census)
+        classes = _in_order(listed, census, remarks) if listed else _unnamed(census, remarks)
+    void = [code for code, name in classes.items() if name.strip("_").lower() in _UNLABELLED]
+    if len(classes) - len(void) >= 2:
+        classes = {code: name for code, name in classes.items() if code not in void}
+    customary = {-1, 255, 65535, *void}
+    if listed and not listed.codes:
+        customary.add(len(listed.names))
+    return Encoding(classes, [code for code in census.codes if code in customary and code not in classes])
+
+
+def _indices(listed: ClassList, census: Census) -> list[int]:
+    """The list's colours, or for masks with a palette, their indices in it."""
+    assert listed.codes is not None
+    if census.index_of_colour:
+        spare = iter(range(256, 256 + len(listed.codes)))  # for colours that no mask uses
+        return [
+            census.index_of_colour[c] if c in census.index_of_colour else next(spare) for c in listed.codes
+        ]
+    as_indices = set(census.codes) - {255} <= set(range(len(listed.codes)))
+    return (
+        list(range(len(listed.codes)))
+        if as_indices and not set(census.codes) <= set(listed.codes)
+        else listed.codes
+    )
+
+
+def _refuse_blends(census: Census) -> None:
+    """Smoothed edges would each become a class. Such values come a pixel at a time, between solid ones."""
+    lengths = {code: census.pixels[code] / census.runs[code] for code in census.codes}
+    thin = [code for code, length in lengths.items() if length < 2.5]
+    if len(census.codes) > MAX_VALUES or (
+        len(thin) >= max(4, len(lengths) / 4) and max(lengths.values()) > 5
+    ):
+        code = min(lengths, key=lengths.__getitem__)
+        raise UserError(
+            f"The masks hold {len(census.codes):,} values, many only along edges, such as {value_of(code)} "
+            f"in {census.example[code]}. They were smoothed or compressed. Export them again "
+            "as PNG, resized only with nearest-neighbour."
+        )
+
+
+def _unnamed(census: Census, remarks: list[str]) -> dict[int, str]:
+    codes = [code for code in census.codes if code not in (-1, 65535)]
+    if census.codes in ([0, 1], [0, 255], [0, 65535]):
+        return dict(zip(census.codes, ("background", "foreground"), strict=True))
+    # Among indices 255 means unlabelled; among spread greys or colours it is white.
+    if len(codes) > 2 and codes[-1] == 255 and any(code + 1 in codes for code in codes[:-1]):
+        codes.pop()
+    if len(codes) < 2:
+        raise UserError(f"The masks hold only the values {census}, and a model needs two classes or more.")
+    remarks.append(
+        "The folder has no classes.txt, so the classes are named after their values. Rename them freely."
+    )
+    return {code: f"class {value_of(code)}" for code in codes}
+
+
+def _in_order(listed: ClassList, census: Census, remarks: list[str]) -> dict[int, str]:
+    """Matches a plain list of names to the values."""
+    names, count, source = listed.names, len(listed.names), listed.path.name
+    if census.codes[-1] >= COLOUR:
+        raise UserError(
+            f"The masks are in colour ({census}), and {listed.path} does not say which class has which. "
+            "Write its lines as name:r,g,b, such as road:128,64,128."
+        )
+    if count == 1 and len(census.codes) == 2 and census.codes[0] == 0:
+        return {0: "background", census.codes[1]: names[0]}
+    values = set(census.codes) - {-1, 65535} - ({255} if count < 255 else set())
+    if len(census.codes) == count and (count == 2 or not values <= set(range(count))):
+        return dict(zip(census.codes, names, strict=True))
+    has_background = names[0].strip("_").lower() in _BACKGROUND
+    if values <= set(range(count)) and (0 in values or has_background):
+        return dict(enumerate(names))
+    if values <= set(range(1, count + 1)) and count in values and not has_background:
+        return dict(enumerate(names, 1))
+    if values <= set(range(count + 1)) and {0, count} <= values:
+        # One value too many. A background fills most pixels; unlabelled ones are in nearly every mask.
+        if not has_background and census.pixels[0] > census.pixels.total() / 2:
+            remarks.append(
+                f"The masks have one value more than {source} has names. 0 fills most pixels and is read as "
+                "the background."
+            )
+            return dict(enumerate(["background", *names]))
+        if has_background or census.files[count] >= 0.9 * census.count:
+            remarks.append(
+                f"The masks have one value more than {source} has names. {count} is read as unlabelled, and "
+                f"0 as {names[0]!r}."
+            )
+            return dict(enumerate(names))
+    raise UserError(
+        f"The masks hold the values {census} (the last in {census.example[census.codes[-1]]}), and it is "
+        f"unclear which of the {count} names in {listed.path} has which. Begin each line with its value, "
+        "such as `1 road`, and name a value to be ignored `unlabelled`."
+    )

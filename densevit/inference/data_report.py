@@ -1,0 +1,71 @@
+"""What `densevit check` prints and writes."""
+
+from pathlib import Path
+
+from mmengine import Config
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from densevit.configure.checks import Split, survey_config
+from densevit.configure.overrides import datasets_in
+from densevit.data.captions import printable
+from densevit.data.findings import describe
+from densevit.errors import UserError
+from densevit.inference.sample_sheet import draw_samples
+
+_MOST_PRINTED = 10
+
+
+def report_data(config: Config, folder: Path) -> None:
+    """Raises `UserError` at the end if the data has faults."""
+    names = ["train", "val"]
+    if datasets_in(config.get("test_dataloader")) != datasets_in(config.get("val_dataloader")):
+        names.append("test")
+    splits, findings = survey_config(config, names)
+    if not splits:
+        findings.raise_faults()
+        raise UserError(
+            "check reads densevit.SegDataset and densevit.CocoDataset, and this config has neither. "
+            "`densevit init CONFIG --data-root DIR --out FILE` writes one that does."
+        )
+    Console(highlight=False).print(_class_table(splits))
+    for split in splits:
+        print(f"{split.name}: {len(split.survey.samples):,} images")
+    kinds = (("note", findings.notes), ("fault", findings.faults))
+    for kind, problems in kinds:
+        for paragraph in describe(problems, _MOST_PRINTED):
+            print(f"{kind}: {paragraph}")
+    everything = [
+        f"{kind}: {paragraph}\n" for kind, problems in kinds for paragraph in describe(problems, None)
+    ]
+    listed, sheet = folder / "problems.txt", folder / "samples.png"
+    picture = None if findings.faults else draw_samples(config, splits[0])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        listed.write_text("".join(everything), encoding="utf-8")
+        if picture:
+            picture.save(sheet)
+    except OSError as error:
+        raise UserError(
+            f"Could not write in {folder}: {error.strerror}. Choose another with --out."
+        ) from error
+    if findings.faults:
+        raise UserError(f"The faults above would stop training. {listed} lists every file and id.")
+    print(
+        f"No faults. {sheet} shows samples as the model sees them."
+        + (f" {listed} lists every note." if everything else "")
+    )
+
+
+def _class_table(splits: list[Split]) -> Table:
+    table = Table("class", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for split in splits:
+        table.add_column(f"{split.name}\n{split.dataset.unit}", justify="right", no_wrap=True)
+        table.add_column(f"{split.name}\nimages", justify="right", no_wrap=True)
+    for label, name in enumerate(splits[0].dataset.classes):
+        counts = [count[label] for split in splits for count in (split.survey.amounts, split.survey.images)]
+        table.add_row(Text(printable(name)), *(f"{count:,}" for count in counts))
+    return table
