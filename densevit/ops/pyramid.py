@@ -12,42 +12,34 @@ from densevit.ops.linear import linear
 from densevit.ops.resampling import Band, bands, resize_matrix
 
 
-def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool) -> Tensor:
-    """fine + resize(coarse), on NCHW maps. May overwrite `fine`."""
-    if backend.is_plain():
-        return fine + _resize(coarse, fine, align_corners)
-    return _enlarge_shift_add(fine, [coarse.permute(0, 2, 3, 1)], align_corners)
+def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tensor | None = None) -> Tensor:
+    """fine + conv(resize(coarse), kernel) on NCHW maps. With gradients off, it may overwrite `fine`.
 
-
-def add_enlarged_conv(fine: Tensor, coarse: Tensor, weight: Tensor, align_corners: bool) -> Tensor:
-    """fine + conv(resize(coarse), weight), for an odd kernel with zero padding. May overwrite `fine`.
-
-    Resizing is linear and acts on each channel alone, so it commutes with mixing channels. Each tap of the
-    kernel is therefore applied at the coarse resolution, and only its result is enlarged and shifted.
+    The kernel, if any, has an odd side and zero padding. Resizing is linear and acts on each channel alone,
+    so it commutes with mixing channels: each tap is applied at the coarse resolution, and only its result
+    is enlarged, shifted and added.
     """
-    side = weight.shape[-1]
+    side = 1 if kernel is None else kernel.shape[-1]
     if backend.is_plain():
-        return fine + F.conv2d(_resize(coarse, fine, align_corners), weight, padding=side // 2)
-    pixels = coarse.permute(0, 2, 3, 1)
-    rows = weight.permute(2, 3, 0, 1).flatten(1, 2).unbind()  # each [side * O, I]
-    return _enlarge_shift_add(fine, (linear(pixels, row) for row in rows), align_corners, side)
+        enlarged = F.interpolate(coarse, fine.shape[2:], mode="bilinear", align_corners=align_corners)
+        return fine + (enlarged if kernel is None else F.conv2d(enlarged, kernel, padding=side // 2))
 
+    fine, coarse = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
+    taps = None if kernel is None else kernel.permute(2, 3, 0, 1).flatten(1, 2)  # [side, side * O, I]
+    if backend.is_triton(fine):
+        from densevit.ops.triton.pyramid import enlarge_shift_add
 
-def _resize(coarse: Tensor, fine: Tensor, align_corners: bool) -> Tensor:
-    return F.interpolate(coarse, fine.shape[2:], mode="bilinear", align_corners=align_corners)
+        tapped = coarse if taps is None else linear(coarse, taps.flatten(0, 1))
+        return enlarge_shift_add(fine, tapped, side, align_corners).permute(0, 3, 1, 2)
 
-
-def _enlarge_shift_add(fine: Tensor, rows: Any, align_corners: bool, side: int = 1) -> Tensor:
-    """Adds each kernel row's taps [B, h, w, side * C] to `fine`: first along the width, then the height."""
-    batch, channels, height, width = fine.shape
-    total = fine.permute(0, 2, 3, 1).reshape(batch, height, width * channels)
-    across = tuple(range(-(side // 2), side // 2 + 1))
-    for shift, taps in zip(across, rows, strict=True):
-        h, w = taps.shape[1:3]
-        taps = taps.to(fine.dtype).reshape(batch * h, w * side, channels)
-        wide = _along(Axis(w, width, align_corners, across), taps, None)
-        total = _along(Axis(h, height, align_corners, (shift,)), wide.view(batch, h, -1), total)
-    return total.view(batch, height, width, channels).permute(0, 3, 1, 2)
+    (batch, height, width, channels), (h, w) = fine.shape, coarse.shape[1:3]
+    shifts = tuple(range(-(side // 2), side // 2 + 1))
+    total = fine.reshape(batch, height, width * channels)
+    for shift, row in zip(shifts, [None] if taps is None else taps.unbind(), strict=True):
+        x = (coarse if row is None else linear(coarse, row)).to(fine.dtype)
+        x = _along(Axis(w, width, align_corners, shifts), x.reshape(batch * h, w * side, channels), None)
+        total = _along(Axis(h, height, align_corners, (shift,)), x.view(batch, h, -1), total)
+    return total.view(fine.shape).permute(0, 3, 1, 2)
 
 
 class Axis(NamedTuple):
@@ -59,53 +51,47 @@ class Axis(NamedTuple):
     shifts: tuple[int, ...]
     transposed: bool = False
 
-    def matrix(self, device: torch.device | None = None) -> Tensor:
+    def matrix(self, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
         """[target, source * shifts], or its transpose."""
-        resize = resize_matrix(self.source, self.target, self.align_corners, device)
-        copies = [F.pad(resize, (0, 0, -shift, shift)) for shift in self.shifts]
-        matrix = torch.stack(copies, dim=2).flatten(1)
-        return matrix.T if self.transposed else matrix
+        resize = resize_matrix(self.source, self.target, self.align_corners, dtype, device)
+        reach = max(abs(shift) for shift in self.shifts)
+        padded = F.pad(resize, (0, 0, reach, reach))
+        matrix = torch.stack([padded.narrow(0, reach + shift, self.target) for shift in self.shifts], dim=2)
+        return matrix.flatten(1).T if self.transposed else matrix.flatten(1)
 
 
 def _along(axis: Axis, x: Tensor, total: Tensor | None) -> Tensor:
     """total + matrix @ x, for x [N, columns, C]."""
-    if backend.is_triton(x):
-        from densevit.ops.triton import pyramid as kernels
-
-        return kernels.along(x, total, *axis)
     if torch.compiler.is_compiling():
-        product = axis.matrix(x.device).to(x.dtype).expand(x.shape[0], -1, -1).bmm(x)
+        product = axis.matrix(x.dtype, x.device).expand(x.shape[0], -1, -1).bmm(x)
         return product if total is None else total + product
-    return _Banded.apply(axis, x, total)
+    return _Product.apply(axis, x, total) if torch.is_grad_enabled() else _product(axis, x, total)
+
+
+def _product(axis: Axis, x: Tensor, total: Tensor | None) -> Tensor:
+    """Band by band, and into `total` itself."""
+    matrix, parts = _banded(axis, x.dtype, x.device)
+    result = x.new_empty(len(x), len(matrix), x.shape[2]) if total is None else total
+    for rows, columns in parts:
+        matrices = matrix[rows, columns].expand(len(x), -1, -1)
+        result[:, rows].baddbmm_(matrices, x[:, columns], beta=int(total is not None))
+    return result
 
 
 @lru_cache(maxsize=512)
-def _bands(axis: Axis, dtype: torch.dtype, device: torch.device) -> list[Band]:
+def _banded(axis: Axis, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, list[Band]]:
     # A GPU prefers fewer launches to fewer multiplications.
-    return bands(axis.matrix(), 16 if device.type == "cpu" else 512, dtype, device)
+    height = 16 if device.type == "cpu" else 512
+    return axis.matrix(dtype, device).contiguous(), bands(axis.matrix(torch.float64), height)
 
 
-class _Banded(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, axis: Axis, x: Tensor, total: Tensor | None) -> Tensor:
         ctx.axis = axis
-        parts = _bands(axis, x.dtype, x.device)
-        result = (
-            x.new_empty(len(x), parts[-1].rows.stop, x.shape[2]) if total is None else torch.empty_like(total)
-        )
-        for rows, columns, matrix in parts:
-            matrices = matrix.expand(len(x), -1, -1)
-            if total is None:
-                torch.bmm(matrices, x[:, columns], out=result[:, rows])
-            else:
-                torch.baddbmm(total[:, rows], matrices, x[:, columns], out=result[:, rows])
-        return result
+        return _product(axis, x, None if total is None else total.clone())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None]:
         transposed = ctx.axis._replace(transposed=not ctx.axis.transposed)
-        return (
-            None,
-            _Banded.apply(transposed, grad.contiguous(), None),
-            grad if ctx.needs_input_grad[2] else None,
-        )
+        return None, _along(transposed, grad.contiguous(), None), grad if ctx.needs_input_grad[2] else None

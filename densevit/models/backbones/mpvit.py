@@ -240,7 +240,8 @@ class MPViT(Backbone):
         self.freeze()
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.run(self.stem, images.contiguous(memory_format=torch.channels_last))
+        # Channels go last after the stem: on maps that large, a CPU's channels-last BatchNorm loses digits.
+        x = self.run(self.stem, images).contiguous(memory_format=torch.channels_last)
         for stage in self.stages:
             x = stage(x, self.run)
             yield x
