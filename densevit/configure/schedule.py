@@ -30,13 +30,9 @@ def fit_schedule(config: Config, images: int, changes: list[str]) -> None:
     steps = min(steps, config.train_cfg.get("max_iters") or steps)
     interval, warm_up = math.ceil(steps / 10), min(steps // 20, 1500)
     config.train_cfg = dict(type="IterBasedTrainLoop", max_iters=steps, val_interval=interval)
-    config.param_scheduler = [
-        dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False, begin=warm_up, end=steps)
-    ]
-    if warm_up:
-        config.param_scheduler.insert(
-            0, dict(type="LinearLR", start_factor=0.001, by_epoch=False, begin=0, end=warm_up)
-        )
+    rise = dict(type="LinearLR", start_factor=0.001, by_epoch=False, begin=0, end=warm_up)
+    fall = dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False, begin=warm_up, end=steps)
+    config.param_scheduler = [rise, fall] if warm_up > 1 else [dict(fall, begin=0)]
     for hook in dicts_in(config.get("default_hooks")):
         if hook.get("type") == "CheckpointHook":
             hook.update(by_epoch=False, interval=interval)

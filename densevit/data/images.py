@@ -30,14 +30,17 @@ def list_images(folder: str | os.PathLike[str]) -> list[Path]:
 def list_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> list[Path]:
     """The files in and below a folder that end in one of `suffixes`, in any case, sorted."""
     found = []
+    trails: dict[str, tuple[Path, ...]] = {}
     for parent, folders, files in os.walk(folder, followlinks=True):
-        here = Path(parent).resolve()
-        # A link back to a folder above would be walked without end.
+        trail = (*trails.pop(parent, ()), Path(parent).resolve())
+        # A link back to a folder on the way here would be walked without end.
         folders[:] = [
             name
             for name in folders
-            if not is_clutter(name) and not here.is_relative_to((here / name).resolve())
+            if not is_clutter(name)
+            and not any(step.is_relative_to(Path(parent, name).resolve()) for step in trail)
         ]
+        trails.update({os.path.join(parent, name): trail for name in folders})
         found += [
             os.path.join(parent, name)
             for name in files

@@ -52,7 +52,8 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
             remarks.append(f"{listed.path.name} does not list the value 0. It is read as the background.")
             classes = {0: "background", **classes}
     else:
-        _refuse_blends(census)
+        if not listed or len(census.codes) > len(listed.names) + 2:
+            _refuse_blends(census)
         classes = _in_order(listed, census, remarks) if listed else _unnamed(census, remarks)
     void = [code for code, name in classes.items() if name.strip("_").lower() in _UNLABELLED]
     if len(classes) - len(void) >= 2:
