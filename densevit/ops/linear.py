@@ -15,7 +15,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[..., G, I] by G stacked weights [G * O, I] to [..., G, O]."""
+    """[..., N, G, I] by G stacked weights [G * O, I] to [..., N, G, O]."""
     groups, width = x.shape[-2:]
     if _as_convolution(x):
         y = _convolve(x, weight, bias, groups)
@@ -33,5 +33,7 @@ def _as_convolution(x: Tensor) -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    pixels = x.reshape(1, -1, 1, groups * weight.shape[1]).permute(0, 3, 1, 2)
+    # Grouped weight gradients are shared out among threads by image, so each row of tokens becomes one.
+    shape = (1, -1, 1) if groups == 1 else (-1, 1, x.shape[-3])
+    pixels = x.reshape(*shape, groups * weight.shape[1]).permute(0, 3, 1, 2)
     return F.conv2d(pixels, weight[:, :, None, None], bias, groups=groups).permute(0, 2, 3, 1)
