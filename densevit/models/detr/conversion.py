@@ -12,7 +12,7 @@ _ORIGINAL: list[Rule] = [
     (r"^backbone\.1\.row_embed\.weight", "transformer.positions.rows"),
     (r"^backbone\.1\.col_embed\.weight", "transformer.positions.columns"),
     (r"^input_proj\.", "projection."),
-    (r"^query_embed\.weight", "transformer.queries"),
+    (r"^query_embed\.weight", "transformer.queries.weight"),
     (r"^transformer\.(encoder|decoder)\.norm\.", r"transformer.\1_norm."),
     (r"^class_embed\.", "heads.classes."),
     (r"^bbox_embed\.layers\.", "heads.boxes."),
@@ -24,7 +24,7 @@ _TRANSFORMERS: list[Rule] = [
         r"transformer.positions.\2s",
     ),
     (r"^model\.input_projection\.", "projection."),
-    (r"^model\.query_position_embeddings\.weight", "transformer.queries"),
+    (r"^model\.query_position_embeddings\.weight", "transformer.queries.weight"),
     (r"^model\.decoder\.layernorm\.", "transformer.decoder_norm."),
     (r"^model\.(encoder|decoder)\.", r"transformer.\1."),
     (r"^class_labels_classifier\.", "heads.classes."),
@@ -32,7 +32,7 @@ _TRANSFORMERS: list[Rule] = [
 ]
 _MMDET: list[Rule] = [
     (r"^neck\.convs\.0\.conv\.", "projection."),
-    (r"^query_embedding\.weight", "transformer.queries"),
+    (r"^query_embedding\.weight", "transformer.queries.weight"),
     (r"^decoder\.post_norm\.", "transformer.decoder_norm."),
     (r"^(encoder|decoder)\.", r"transformer.\1."),
     (r"^bbox_head\.fc_cls\.", "heads.classes."),

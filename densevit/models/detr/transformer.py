@@ -140,7 +140,7 @@ class DETRTransformer(nn.Module):
         self.positions = (
             SinePositions(width) if positions == "sine" else LearnedPositions(width, learned_cells)
         )
-        self.queries = nn.Parameter(torch.randn(num_queries, width))
+        self.queries = nn.Embedding(num_queries, width)
         sizes = (width, heads, hidden, dropout, pre_norm)
         self.encoder = nn.ModuleList(EncoderLayer(*sizes) for _ in range(encoder_layers))
         self.encoder_norm = nn.LayerNorm(width) if pre_norm else nn.Identity()
@@ -153,21 +153,22 @@ class DETRTransformer(nn.Module):
         `padding` is (batch, rows, columns) and true on cells outside the image.
         """
         batch, _, rows, columns = features.shape
+        queries = self.queries.weight
         visible = None if padding is None else ~padding.flatten(1)[:, None, None]
         if padding is None:
             padding = features.new_zeros((1, rows, columns), dtype=torch.bool)
-        positions = self.positions(padding).flatten(1, 2).to(self.queries.dtype)
+        positions = self.positions(padding).flatten(1, 2).to(queries.dtype)
 
-        memory = features.flatten(2).transpose(1, 2).to(self.queries.dtype)
+        memory = features.flatten(2).transpose(1, 2).to(queries.dtype)
         for layer in self.encoder:
             memory = layer(memory, positions, visible)
         memory = self.encoder_norm(memory)
 
         keys = memory + positions
-        state = self.queries.new_zeros((batch, *self.queries.shape))
+        state = queries.new_zeros((batch, *queries.shape))
         states = []
         for layer in self.decoder:
-            state = layer(state, self.queries, keys, memory, visible)
+            state = layer(state, queries, keys, memory, visible)
             states.append(state)
         return self.decoder_norm(torch.stack(states if self.auxiliary else states[-1:]))
 

@@ -1,0 +1,148 @@
+"""Writes a network as ONNX, and only if ONNX Runtime reproduces torch's outputs."""
+
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from densevit.errors import UserError
+from densevit.inference.networks import Network
+from densevit.ops import backend
+
+Shape = tuple[int, int, int]  # batch, height, width
+
+# The first is traced. The others differ from it in all that code may branch on: a batch of one, sides that
+# strides and windows divide, maps smaller than a window or a pooling grid, and a size in real use.
+FREE_SHAPES = ((2, 261, 327), (1, 448, 224), (3, 32, 70), (1, 512, 683))
+TOLERANCE = 1e-3  # of an output's largest value; for labels, the share that may fall the other way in a tie
+OPSET = 18
+
+
+class Unfaithful(Exception):
+    """The network did not export, or its graph computes something else."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    checked: Sequence[Shape]
+    difference: float  # the largest, as a share of the output's largest value
+    not_free: str | None = None  # why free sizes failed, if they did
+
+
+def export(
+    network: Network, path: Path, metadata: Mapping[str, str], size: Sequence[int], fixed: bool = False
+) -> Exported:
+    """Batch, height and width are free. If that fails, or if `fixed`, the graph takes one image of `size`."""
+    not_free = None
+    if not fixed:
+        try:
+            return Exported(FREE_SHAPES, _write(network, path, metadata, FREE_SHAPES))
+        except Unfaithful as error:
+            not_free = str(error)
+    shapes = [(1, size[0], size[1])]
+    try:
+        return Exported(shapes, _write(network, path, metadata, shapes), not_free)
+    except Unfaithful as error:
+        raise UserError(f"This model cannot be exported, so nothing was written: {error}.") from error
+
+
+def _write(network: Network, path: Path, metadata: Mapping[str, str], shapes: Sequence[Shape]) -> float:
+    program = _trace(network, shapes[0], free=len(shapes) > 1)
+    program.model.metadata_props.update(metadata)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
+        draft = Path(folder, path.name)
+        program.save(draft, external_data=False)  # above 2 GB, the weights still get a file of their own
+        difference = _check(network, draft, shapes)
+        for file in draft.parent.iterdir():
+            file.replace(path.with_name(file.name))
+    return difference
+
+
+def _trace(network: Network, shape: Shape, free: bool) -> torch.onnx.ONNXProgram:
+    try:
+        with backend.using("plain"), torch.no_grad(), _silence():
+            program = torch.onnx.export(
+                network,
+                (_images(shape),),
+                input_names=["images"],
+                output_names=list(network.outputs),
+                dynamic_shapes=({0: "batch", 2: "height", 3: "width"},) if free else None,
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise Unfaithful(f"the exporter failed ({_first_line(error)})") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    return program
+
+
+def _check(network: Network, path: Path, shapes: Sequence[Shape]) -> float:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    batches = [_images(shape) for shape in shapes]
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        results = [session.run(None, {"images": images.numpy()}) for images in batches]
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise Unfaithful(f"ONNX Runtime failed ({_first_line(error)})") from error
+    differences = []
+    for images, outputs in zip(batches, results, strict=True):
+        with torch.no_grad():
+            expected = network(images)
+        for name, found, wanted in zip(network.outputs, outputs, expected, strict=True):
+            differences.append(_difference(found, wanted.numpy()))
+            if not differences[-1] <= TOLERANCE:
+                height, width = images.shape[2:]
+                raise Unfaithful(f"at {height}x{width}, its output {name} differs from torch's")
+    return max(differences)
+
+
+def _difference(found: np.ndarray, wanted: np.ndarray) -> float:
+    if found.shape != wanted.shape:
+        return np.inf
+    if wanted.dtype.kind == "i":
+        return 0.0 if (found != wanted).sum() <= max(1, TOLERANCE * wanted.size) else np.inf
+    return float(np.abs(found - wanted).max() / max(np.abs(wanted).max(), 1e-12))
+
+
+def _images(shape: Shape) -> Tensor:
+    """Noise on large patches of colour: plain noise averages out, and would hide wrong pooling."""
+    batch, height, width = shape
+    generator = torch.Generator().manual_seed(0)
+    patches = F.interpolate(torch.rand(batch, 3, 5, 5, generator=generator), (height, width))
+    return 205 * patches + 50 * torch.rand(patches.shape, generator=generator)
+
+
+def _first_line(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter logs its passes, and prints whole graphs when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
