@@ -9,6 +9,7 @@ _VIT = dict(width=16, depth=4, heads=2, patch=8)
 
 # One entry per family: the `arch` of its tiny model.
 TINY = {
+    "mpvit": dict(widths=(16, 16, 24, 24), depths=(1, 1, 1, 1)),
     "swin": dict(width=8, depths=(2, 1, 2, 1), heads=(1, 2, 2, 4)),
     "pvt": _PVT,
     "pvtv2": _PVT,
@@ -17,7 +18,7 @@ TINY = {
     "deit": _VIT,
     "cpvt": _VIT,
     "mixer": dict(width=16, depth=4, patch=8),
-    "sasa": dict(depths=(1, 1, 1, 1), width=8),
+    "sasa": dict(depths=(1, 1, 1, 1), width=8, heads=2),
     "alternet": dict(depths=(1, 2, 1, 2), attention=(0, 1, 0, 1), width=8, heads=(1, 1, 1, 2), head_width=8),
 }
 

@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from densevit.ops.linear import linear
+
 
 class MLP(nn.Module):
     """Linear, GELU, Linear on the last axis."""
@@ -14,7 +16,8 @@ class MLP(nn.Module):
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.dropout(self.fc2(self.dropout(F.gelu(self.fc1(x)))))
+        hidden = self.dropout(F.gelu(linear(x, self.fc1.weight, self.fc1.bias)))
+        return self.dropout(linear(hidden, self.fc2.weight, self.fc2.bias))
 
 
 def init_linears(model: nn.Module) -> None:

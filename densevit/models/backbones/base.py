@@ -45,7 +45,10 @@ class Backbone(BaseModule):
     family: ClassVar[str]  # backbones are named <family>_<arch>
     archs: ClassVar[Mapping[str, Any]]  # a frozen dataclass for each size
     imagenet: ClassVar[Mapping[str, Weights]] = {}
-    classifier_options: ClassVar[Mapping[str, Any]] = dict(out_indices=(-1,))  # defaults under a classifier
+    classifier_options: ClassVar[Mapping[str, Any]] = dict(
+        out_indices=(-1,)
+    )  # what a classifier builds it with
+    pooled_count = 1  # how many features `pooled` gives
 
     def __init__(
         self,

@@ -1,0 +1,81 @@
+"""ViT, DeiT and MLP-Mixer weights of timm (and the official DeiT), transformers and OpenMMLab."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from densevit.checkpoints.reading import State
+from densevit.checkpoints.renaming import Rule, rename
+from densevit.layers.positions import resize_table
+
+# To timm's names. transformers' files and its models in memory differ, so it has two sets.
+_TRANSFORMERS: list[Rule] = [
+    (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
+    (r"^embeddings\.position_embeddings$", "pos_embed"),
+    (r"^embeddings\.cls_token$", "cls_token"),
+    (r"^embeddings\.distillation_token$", "dist_token"),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"\.attention\.attention\.([qkv])(uery|ey|alue)\.", r".attn.\1."),
+    (r"\.attention\.([qkv])_proj\.", r".attn.\1."),
+    (r"\.attention\.(output\.dense|o_proj)\.", ".attn.proj."),
+    (r"\.intermediate\.dense\.", ".mlp.fc1."),
+    (r"\.output\.dense\.", ".mlp.fc2."),
+    (r"\.layernorm_before\.", ".norm1."),
+    (r"\.layernorm_after\.", ".norm2."),
+    (r"^layernorm\.", "norm."),
+]
+_OPENMMLAB: list[Rule] = [
+    (r"^patch_embed\.projection\.", "patch_embed.proj."),
+    (r"^ln1\.", "norm."),
+    (r"\.ln([12])\.", r".norm\1."),
+    (r"\.attn\.attn\.in_proj_", ".attn.qkv."),
+    (r"\.attn\.attn\.out_proj\.", ".attn.proj."),
+    (r"\.ffn\.layers\.0\.0\.", ".mlp.fc1."),
+    (r"\.ffn\.layers\.1\.", ".mlp.fc2."),
+]
+_TIMM: list[Rule] = [
+    (r"^(patch_embed|stem)\.proj\.", "patch_embed."),
+    (r"^norm\.", "out_norms.3."),
+    (r"^(blocks\.\d+)\.norm2\.", r"\1.mlp.norm."),
+    (r"^(blocks\.\d+)\.mlp(_channels)?\.fc", r"\1.mlp.branch.fc"),
+]
+
+
+def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool) -> State:
+    """A square position table of another size is resized to `grid`."""
+    own: list[Rule] = [
+        (r"^(blocks\.\d+)\.norm1\.", r"\1.attention.norm."),
+        (r"^(blocks\.\d+)\.attn\.", r"\1.attention.branch."),
+    ]
+    if norm_after_mean:
+        own.append((r"^fc_norm\.", "out_norms.3."))
+    if (weight := state.get("patch_embed.projection.weight")) is not None:  # mmseg's has no bias by default
+        state = {"patch_embed.projection.bias": weight.new_zeros(len(weight))} | state
+    state = rename(state, [*_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own])
+    for key in [key for key in state if ".branch.q." in key]:
+        parts = [key.replace(".q.", f".{part}.") for part in "qkv"]
+        if all(part in state for part in parts):
+            state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(part) for part in parts])
+    if "dist_token" in state and "cls_token" in state:
+        state["cls_token"] = torch.cat([state["cls_token"], state.pop("dist_token")], 1)
+    if "pos_embed" in state and state["pos_embed"].ndim == 3:
+        extra = state["cls_token"].shape[1] if "cls_token" in state else 0
+        state["pos_embed"] = _resize(state["pos_embed"], extra, grid)
+    return state
+
+
+def convert_mixer(state: State) -> State:
+    own: list[Rule] = [
+        (r"^(blocks\.\d+)\.norm1\.", r"\1.tokens.norm."),
+        (r"^(blocks\.\d+)\.mlp_tokens\.", r"\1.tokens.branch."),
+    ]
+    return rename(state, [*_TIMM, *own])
+
+
+def _resize(table: Tensor, extra: int, grid: tuple[int, int]) -> Tensor:
+    patches = table.shape[1] - extra
+    side = math.isqrt(patches)
+    if patches == math.prod(grid) or side**2 != patches:
+        return table
+    return torch.cat([table[:, :extra], resize_table(table[:, extra:], (side, side), grid)], 1)

@@ -1,0 +1,91 @@
+"""What ViT and MLP-Mixer share: one grid of patches, which keeps its stride through all blocks."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from densevit.errors import UserError
+from densevit.layers.patches import on_tokens, pad_to_multiple
+from densevit.models.backbones.base import Backbone
+
+STAGES = 4
+# The normalisation of Google's weights, which maps pixels to [-1, 1].
+HALF = (127.5, 127.5, 127.5)
+
+
+class SingleStride(Backbone):
+    """A stage is a quarter of the blocks. `densevit.Pyramid` turns the four outputs into a pyramid.
+
+    Args:
+        image_size: The input for which weights that depend on it are made: a side, or (height, width).
+        output_norm: Gives each output a LayerNorm. Only the last comes with ImageNet weights.
+        classify: Keeps the classifier's final LayerNorm, on the last output.
+    """
+
+    classifier_options: ClassVar = dict(out_indices=(-1,), classify=True)
+    blocks: nn.ModuleList
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, Any],
+        out_indices: Sequence[int],
+        frozen_stages: int,
+        norm_eval: bool,
+        with_cp: bool,
+        init_cfg: Mapping[str, Any] | None,
+        image_size: int | Sequence[int],
+        output_norm: bool,
+        classify: bool,
+        eps: float,
+    ) -> None:
+        sizes = self.sizes(arch)
+        if sizes.depth < STAGES:
+            raise UserError(f"depth={sizes.depth} must be at least {STAGES}, which gives each stage a block.")
+        channels, strides = [sizes.width] * STAGES, [sizes.patch] * STAGES
+        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+        self.image_size, self.patch, self.classify = (height, width), sizes.patch, classify
+        self.grid = (-(-height // sizes.patch), -(-width // sizes.patch))
+        self.stage_blocks = [
+            range(sizes.depth * stage // STAGES, sizes.depth * (stage + 1) // STAGES)
+            for stage in range(STAGES)
+        ]
+        self.patch_embed = nn.Conv2d(3, sizes.width, sizes.patch, sizes.patch)
+        normed = {*(self.out_indices if output_norm else ()), *([STAGES - 1] if classify else ())}
+        self.out_norms = nn.ModuleDict(
+            {str(stage): nn.LayerNorm(sizes.width, eps) for stage in sorted(normed)}
+        )
+
+    @abstractmethod
+    def stage_tokens(self, patches: Tensor) -> Iterator[Tensor]:
+        """From B x h x w x C patches, yields each stage's B x N x C tokens, which end with the patches."""
+
+    def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
+        patches = self.embed(images)
+        height, width = patches.shape[1:3]
+        for stage, tokens in enumerate(self.stage_tokens(patches)):
+            x = tokens[:, tokens.shape[1] - height * width :]
+            if str(stage) in self.out_norms:
+                x = self.out_norms[str(stage)](x)
+            yield x.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+
+    def embed(self, images: Tensor) -> Tensor:
+        pixels = pad_to_multiple(images.permute(0, 2, 3, 1), self.patch).contiguous()
+        # Under autocast the residual sum keeps the parameters' precision, with a position table or without.
+        return on_tokens(self.patch_embed, pixels).to(self.patch_embed.weight.dtype)
+
+    def last_tokens(self, images: Tensor) -> Tensor:
+        return deque(self.stage_tokens(self.embed(images)), maxlen=1)[0]
+
+    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
+        parts: list[list[nn.Module | nn.Parameter]] = [[self.patch_embed]]
+        parts += [[self.blocks[index] for index in blocks] for blocks in self.stage_blocks]
+        for stage, norm in self.out_norms.items():
+            parts[int(stage) + 1].append(norm)
+        return parts
+
+    def may_stay_new(self, key: str) -> bool:
+        return key.startswith("out_norms.") and not self.classify
