@@ -2,8 +2,12 @@
 
 import json
 from pathlib import Path
+from random import Random
 
 import torch
+from PIL import Image
+from tiny_backbones import TINY
+from tiny_detr import TRANSFORMER
 
 from densevit import cli
 from densevit.configure.loading import load_config
@@ -36,6 +40,84 @@ def segmentation_config(folder):
         dataset.pipeline = [step for step in dataset.pipeline if "Resize" not in step["type"]]
     config.train_dataloader.dataset.pipeline[2]["crop_size"] = (48, 48)
     return _written(config, folder, write_scenes(Path(folder, "data"), train=6, val=3, size=(64, 56)))
+
+
+def mask_rcnn_config(folder):
+    options = {
+        "model.backbone.arch": dict(TINY["swin"], _delete_=True),
+        "model.neck": dict(in_channels=[8, 16, 32, 64], out_channels=8),
+        "model.rpn_head": dict(in_channels=8, feat_channels=8),
+        "model.roi_head": dict(
+            bbox_roi_extractor=dict(out_channels=8),
+            mask_roi_extractor=dict(out_channels=8),
+            bbox_head=dict(in_channels=8, fc_out_channels=8, num_classes=2),
+            mask_head=dict(in_channels=8, conv_out_channels=8, num_convs=1, num_classes=2),
+        ),
+        "model.train_cfg": dict(rpn_proposal=dict(max_per_img=30), rcnn=dict(sampler=dict(num=16))),
+        "model.test_cfg.rpn.max_per_img": 30,
+    }
+    return _detection(load_config("swin_maskrcnn_coco", options), folder, masks=True)
+
+
+def detr_config(folder):
+    options = {
+        "model.num_classes": 2,
+        "model.backbone.arch": dict(depths=(1, 1, 1, 1), width=4, _delete_=True),
+        "model.transformer": dict(TRANSFORMER, dropout=0.1, decoder_layers=2, num_queries=8),
+    }
+    return _detection(load_config("detr_r50_coco", options), folder, masks=False)
+
+
+def _detection(config, folder, masks):
+    """2 epochs of 3 steps, on 10 + 3 images of two shapes."""
+    for split in ("train", "val", "test"):
+        dataset = config[f"{split}_dataloader"].dataset
+        dataset.metainfo = dict(classes=["cat", "dog"])
+        dataset.pipeline = [
+            dict(type="densevit.LoadImage"),
+            *[dict(type="LoadAnnotations", with_mask=masks)] * (split == "train"),
+            dict(type="Resize", scale=(80, 64), keep_ratio=True),
+            *[dict(type="RandomFlip", prob=0.5)] * (split == "train"),
+            dataset.pipeline[-1],
+        ]
+    config.train_cfg.max_epochs = 2
+    config.param_scheduler = [
+        dict(type="LinearLR", start_factor=0.1, by_epoch=False, begin=0, end=5),
+        dict(type="MultiStepLR", milestones=[1], by_epoch=True),
+    ]
+    return _written(config, folder, write_rectangles(Path(folder, "data"), train=10, val=3))
+
+
+def write_rectangles(root, **counts):
+    """COCO's layout. Each image has a red cat and one or two green dogs."""
+    random = Random(0)
+    (root / "annotations").mkdir(parents=True)
+    for split, count in counts.items():
+        (root / f"{split}2017").mkdir()
+        images, objects = [], []
+        for index in range(count):
+            width, height = (80, 64) if index % 3 else (64, 80)
+            image = Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 20 + index).convert("RGB")
+            for category in (1, 2, 2)[: 2 + index % 2]:
+                x, y, w, h = (random.randint(*limits) for limits in [(0, 30), (0, 30), (20, 32), (20, 32)])
+                image.paste(("red", "green")[category - 1], (x, y, x + w, y + h))
+                shape = dict(bbox=[x, y, w, h], segmentation=[[x, y, x + w, y, x + w, y + h, x, y + h]])
+                objects.append(
+                    dict(
+                        shape,
+                        id=len(objects) + 1,
+                        image_id=index,
+                        category_id=category,
+                        area=w * h,
+                        iscrowd=0,
+                    )
+                )
+            image.save(root / f"{split}2017" / f"{index}.png")
+            images.append(dict(id=index, file_name=f"{index}.png", width=width, height=height))
+        categories = [dict(id=1, name="cat"), dict(id=2, name="dog")]
+        content = dict(info={}, images=images, annotations=objects, categories=categories)
+        (root / "annotations" / f"instances_{split}2017.json").write_text(json.dumps(content))
+    return root
 
 
 def _written(config, folder, data):

@@ -1,6 +1,7 @@
 """Where a model runs, at which precision, and how batches get there."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -60,12 +61,17 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def place(model: Model, device: torch.device) -> Model:
     """Moves a model to `device`, with its convolutions channels-last."""
     model.to(device)
-    # Compiled mmcv kernels, such as RoIAlign, read their input as NCHW whatever its strides.
-    if not any(type(module).__module__.startswith("mmcv.ops") for module in model.modules()):
+    if not _needs_nchw(model):
         for module in model.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return model
+
+
+def _needs_nchw(model: nn.Module) -> bool:
+    """Compiled mmcv kernels, such as RoIAlign, read their input as NCHW whatever its strides."""
+    compiled = getattr(find_spec("mmcv._ext"), "has_location", False)
+    return compiled and any(type(module).__module__.startswith("mmcv.ops") for module in model.modules())
 
 
 def send(batch: Any, device: torch.device) -> Any:

@@ -24,6 +24,10 @@ class Evaluation(BaseLoop):
         self.mode = mode
         self.precision = precision
         self.evaluator = runner.build_evaluator(runner.cfg[f"{mode}_evaluator"])
+        for metric in self.evaluator.metrics:
+            if not metric.collect_dir:
+                # Through the process group, on CPUs too. The default needs a shared folder.
+                metric.collect_device = "gpu"
         self.evaluator.dataset_meta = getattr(self.dataloader.dataset, "metainfo", {})
         runner.visualizer.dataset_meta = self.evaluator.dataset_meta
 

@@ -1,5 +1,6 @@
 """The training loop. It counts optimiser steps, whether the schedule is in iterations or in epochs."""
 
+import time
 from bisect import bisect
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -80,7 +81,10 @@ class TrainLoop(BaseLoop):
             if self.iter == first or self.iter % self.epoch_length == 0:
                 self.runner.model.train()
                 self.runner.call_hook("before_train_epoch")
-            self._train(next(batches))
+            asked = time.monotonic()
+            passes = next(batches)
+            self.monitor.means.add({"data_time": time.monotonic() - asked})
+            self._train(passes)
 
     def _batches(self) -> Generator[list[Batch], None, None]:
         # A custom hook may change the pipeline between epochs, which only new workers would see.

@@ -42,7 +42,7 @@ class TrainStep:
         self.scaler.unscale_(self.optimizer)
         values["grad_norm"] = self._clip()
         after = self.statistics.read()
-        watched = [values["loss"][None], values["grad_norm"][None], *filter(Tensor.is_floating_point, after)]
+        watched = [values["loss"][None], values["grad_norm"][None], *filter(torch.is_floating_point, after)]
         skipped = torch.cat(watched).isfinite().all().logical_not().float()
         if self.ddp:
             distributed.all_reduce(skipped, distributed.ReduceOp.MAX)
