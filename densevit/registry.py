@@ -50,6 +50,7 @@ TASK_UTILS = LazyRegistry(root.TASK_UTILS, "models.detr", "models.detection")
 METRICS = LazyRegistry(root.METRICS, "evaluation")
 DATASETS = LazyRegistry(root.DATASETS, "data")
 TRANSFORMS = LazyRegistry(root.TRANSFORMS, "data")
+DATA_SAMPLERS = LazyRegistry(root.DATA_SAMPLERS, "data")
 HOOKS = LazyRegistry(root.HOOKS, "engine")
 
 # Their components are also attributes of the package, such as densevit.MPViT.

@@ -12,6 +12,7 @@ from typing import Any
 from mmengine.logging import print_log
 from torch import nn
 
+from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
 from densevit.errors import UserError
 
@@ -102,12 +103,15 @@ def load_model(model: nn.Module, source: Source) -> dict[str, Any]:
             f"The weights in {source} do not fit: {fault}. Use the config they were trained with."
         )
     _apply(model, result, source, "the model")
+    adopt_normalisation(model, source, checkpoint)
     return checkpoint
 
 
 def load_start(model: nn.Module, source: Source) -> None:
     """Starts training from a file: a whole model, perhaps for other classes, or else its backbone alone."""
-    state = weights_in(read_checkpoint(source))
+    checkpoint = read_checkpoint(source)
+    adopt_normalisation(model, source, checkpoint)
+    state = weights_in(checkpoint)
     result = fit(model, state)
     # Class layers, and no others, differ only in their number of outputs.
     class_layers = [

@@ -1,0 +1,3 @@
+_base_ = "cpvt_tiny_imagenet.py"
+
+model = dict(backbone=dict(pool="mean"))

@@ -1,0 +1,3 @@
+_base_ = "cpvt_small_imagenet.py"
+
+model = dict(backbone=dict(arch="tiny"))

@@ -1,0 +1,3 @@
+_base_ = "deit_small_imagenet.py"
+
+model = dict(backbone=dict(arch="tiny"))

@@ -1,0 +1,3 @@
+_base_ = "sasa_resnet50_imagenet.py"
+
+model = dict(backbone=dict(arch="resnet38"))

@@ -1,0 +1,161 @@
+"""Images with one label each, in ImageNet's layout."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from densevit.data.cache import inspect_files
+from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.findings import Findings
+from densevit.data.holdout import is_in_part
+from densevit.data.images import inspect_image, is_clutter, list_images
+from densevit.data.pairing import normal
+from densevit.errors import UserError, unknown_name
+from densevit.registry import DATASETS
+
+LAYOUT = """Classification data is expected as
+    {train,val}/CLASS/*.jpg
+or with lines of "PATH LABEL" in meta/{train,val}.txt. Give its folder with --data-root.
+For class folders with no split, write a config with `densevit init CONFIG --data-root DIR --out FILE`."""
+_WORDNET_ID = re.compile(r"n\d{8}")
+
+
+@DATASETS.register_module()
+class ClassFolder(CheckedDataset):
+    """The images that `meta/<split>.txt` lists with their labels, or else those in `<split>/<class>/`.
+
+    The data's classes are the lines of `meta/classes.txt`, or else the folders of `train/` (without one, of
+    this split), or else ImageNet's. `metainfo["classes"]` may give them another order: they go by name.
+    """
+
+    unit = "images"
+
+    def __init__(
+        self,
+        data_root: str = "",
+        split: str = "train",
+        metainfo: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        root = Path(data_root)
+        self.folder, self.list_file = root / split, root / "meta" / f"{split}.txt"
+        self.known = _classes_in(root, self.folder)
+        if list(self.known) == list(self.known.values()) and _is_imagenet(self.known):
+            self.known = dict(zip(self.known, self.benchmark()["classes"], strict=True))
+        names = list(self.known.values()) or self.benchmark()["classes"]
+        options.update(data_root=str(data_root), data_prefix=dict(img_path=split))
+        super().__init__({"classes": names, **(metainfo or {})}, **options)
+
+    @staticmethod
+    def benchmark() -> dict[str, Any]:
+        from torchvision.models import ResNet50_Weights
+
+        return dict(classes=list(ResNet50_Weights.IMAGENET1K_V1.meta["categories"]))
+
+    def survey(self) -> Survey:
+        survey = Survey()
+        found = (
+            self._listed(survey.findings) if self.list_file.is_file() else self._in_folders(survey.findings)
+        )
+        start = len(os.path.join(self.folder, ""))
+        pairs = [(path, label) for path, label in found if is_in_part(path[start:], self.holdout)]
+        inspected = inspect_files("images", str(self.folder), [path for path, _ in pairs], inspect_image)
+        for (path, label), result in zip(pairs, inspected, strict=True):
+            if isinstance(result, UserError):
+                self.report_missing(survey.findings, "Images that cannot be used", result)
+            else:
+                survey.samples.append(dict(img_path=path, gt_label=label))
+        if not survey.samples and not survey.findings.faults:
+            survey.findings.fault(f"There are no labelled images in {self.folder}. {LAYOUT}")
+        survey.amounts = survey.images = Counter(sample["gt_label"] for sample in survey.samples)
+        return survey
+
+    def _in_folders(self, findings: Findings) -> Iterator[tuple[str, int]]:
+        if not self.folder.is_dir():
+            raise UserError(f"{self.folder} does not exist. {LAYOUT}")
+        labels, depth = self._labels(), len(self.folder.parts)
+        for path in list_images(self.folder):
+            folder = normal(path.parts[depth])
+            name = self.known.get(folder, folder)
+            if len(path.parts) == depth + 1:
+                findings.fault(f"Images lie in no class's folder, and there is no {self.list_file}.", path)
+            elif name in labels:
+                yield str(path), labels[name]
+            else:
+                raise UserError(f"{self.folder / folder}: {unknown_name('class', name, self.classes[:1000])}")
+
+    def _listed(self, findings: Findings) -> Iterator[tuple[str, int]]:
+        labels = self._labels()
+        names = list(self.known.values()) or list(labels)
+        for number, line in enumerate(read_lines(self.list_file), 1):
+            entry = parse_line(line)
+            if entry and entry[1] < len(names) and names[entry[1]] in labels:
+                yield self._locate(entry[0]), labels[names[entry[1]]]
+            elif line:
+                problem = (
+                    f"Labels lie outside the {len(labels)} classes, which count from 0. Name every class in "
+                    "meta/classes.txt, one a line."
+                    if entry
+                    else 'Lines are not "PATH LABEL", with a whole number as the label.'
+                )
+                findings.fault(problem, f"{self.list_file}, line {number}: {line[:200]!r}")
+
+    def _locate(self, name: str) -> str:
+        """A list's paths start in the split's folder, or in the one above."""
+        path, above = os.path.join(self.folder, name), os.path.join(self.data_root, name)
+        return above if not os.path.exists(path) and os.path.exists(above) else path
+
+    def _labels(self) -> dict[str, int]:
+        return {normal(name): label for label, name in enumerate(self.classes)}
+
+
+def parse_line(line: str) -> tuple[str, int] | None:
+    """The path and the label. The path may hold spaces."""
+    path = line.rstrip("0123456789")
+    label, name = line[len(path) :], path.rstrip(" \t,;")
+    if not name or name == path or not 0 < len(label) < 10:
+        return None
+    return name.strip('"').replace("\\", "/"), int(label)
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n")]
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+
+
+def _classes_in(root: Path, own: Path) -> dict[str, str]:
+    """The name of each class by its folder, in the order of the labels. Empty if the data does not say."""
+    if (file := root / "meta" / "classes.txt").is_file():
+        lines = [normal(line) for line in read_lines(file) if line]
+        if len(set(lines)) < len(lines):
+            raise UserError(f"{file} lists {Counter(lines).most_common(1)[0][0]!r} more than once.")
+        if not all(_WORDNET_ID.fullmatch(line.split()[0]) for line in lines):
+            return {line: line for line in lines}
+        folders = [line.split()[0] for line in lines]
+        if _is_imagenet(folders) and folders == sorted(folders):
+            return {folder: folder for folder in folders}
+        return dict(zip(folders, lines, strict=True))
+    folder = root / "train" if (root / "train").is_dir() else own
+    if (file := root / "meta" / f"{folder.name}.txt").is_file():
+        pairs = sorted(
+            {(entry[1], entry[0].rpartition("/")[0]) for entry in map(parse_line, read_lines(file)) if entry}
+        )
+        names = [parent.rpartition("/")[2] for _, parent in pairs]
+        one_to_one = [label for label, _ in pairs] == list(range(len(set(names) - {""})))
+        return {normal(name): normal(name) for name in names} if one_to_one else {}
+    names = (
+        sorted(normal(entry.name) for entry in os.scandir(folder) if entry.is_dir())
+        if folder.is_dir()
+        else []
+    )
+    return {name: name for name in names if not is_clutter(name)}
+
+
+def _is_imagenet(folders: Mapping[str, str] | list[str]) -> bool:
+    names = list(folders)
+    return len(names) == 1000 and (names[0], names[-1]) == ("n01440764", "n15075141")

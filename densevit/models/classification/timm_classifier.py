@@ -1,0 +1,43 @@
+"""Any of timm's classifiers, as a teacher or as a model to compare with."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+from densevit.checkpoints.reading import State
+from densevit.checkpoints.renaming import rename
+from densevit.errors import UserError, unknown_name
+from densevit.models.classification.base import BaseClassifier
+from densevit.registry import MODELS
+
+
+@MODELS.register_module()
+class TimmClassifier(BaseClassifier):
+    """`name` is timm's, such as "resnet50". It sets the default normalisation, and loads no weights."""
+
+    def __init__(
+        self,
+        name: str,
+        num_classes: int = 1000,
+        label_smoothing: float = 0.0,
+        distillation: Mapping[str, Any] | None = None,
+        data_preprocessor: Mapping[str, Any] | None = None,
+    ) -> None:
+        if find_spec("timm") is None:
+            raise UserError(f"The model {name} comes from timm. Run `pip install timm`.")
+        import timm
+
+        if not timm.is_model(name):
+            raise unknown_name("timm model", name, timm.list_models())
+        network = timm.create_model(name, num_classes=num_classes)
+        usual = {key: [255 * value for value in network.pretrained_cfg[key]] for key in ("mean", "std")}
+        super().__init__(num_classes, label_smoothing, distillation, {**usual, **(data_preprocessor or {})})
+        self.backbone = network
+
+    def head_logits(self, images: Tensor) -> list[Tensor]:
+        return [self.backbone(images)]
+
+    def convert_weights(self, state: State) -> State:
+        return rename(state, [(r"^(?!backbone\.)", "backbone.")])
