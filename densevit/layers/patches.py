@@ -1,6 +1,7 @@
 """Convolutions and position tables on channels-last tokens."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class PatchEmbedding(nn.Module):
         return self.norm(on_tokens(self.proj, x.contiguous()))
 
 
-def on_tokens(layer: nn.Module, x: Tensor) -> Tensor:
+def on_tokens(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Applies an NCHW layer to B x H x W x C tokens, without copying them."""
     return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
@@ -50,7 +51,9 @@ def pad_to_multiple(x: Tensor, size: int) -> Tensor:
 
 
 def add_table(x: Tensor, table: Tensor, mode: str) -> Tensor:
-    """Adds a square position table, stored as 1 x n² x C and resized to the B x H x W x C tokens."""
-    side = math.isqrt(table.shape[1])
-    grid = table.unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    return x + F.interpolate(grid, x.shape[1:3], mode=mode, align_corners=False).permute(0, 2, 3, 1)
+    """Adds a position table, 1 x h x w x C or a square one as 1 x n² x C, resized to B x H x W x C tokens."""
+    if table.ndim == 3:
+        table = table.unflatten(1, (math.isqrt(table.shape[1]), -1))
+    return x + on_tokens(
+        lambda grid: F.interpolate(grid, x.shape[1:3], mode=mode, align_corners=False), table
+    )

@@ -1,15 +1,18 @@
 """The attention and the MLP of the PVT family, on B x H x W x C tokens."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from densevit.layers.patches import PatchEmbedding, on_tokens
 from densevit.ops import backend
+from densevit.ops.cache_bands import cache_bands
 from densevit.ops.linear import linear
+from densevit.ops.pooling import adaptive_average
 from densevit.ops.reduced_attention import reduced_attention
-
-POOLED_SIDE = 7
 
 
 class ReducedAttention(nn.Module):
@@ -25,7 +28,10 @@ class ReducedAttention(nn.Module):
         self.reduce = PatchEmbedding(width, width, size, size, eps) if pooled or ratio > 1 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        source = F.gelu(self.reduce(_pool(x))) if self.pooled else self.reduce(x)
+        if self.pooled:
+            source = F.gelu(self.reduce(on_tokens(partial(adaptive_average, size=7), x)))
+        else:
+            source = self.reduce(x)
         q, kv = _apply(self.q, x).flatten(1, 2), _apply(self.kv, source).flatten(1, 2)
         return _apply(self.proj, reduced_attention(q, kv, self.heads)).view(x.shape)
 
@@ -41,6 +47,27 @@ class ConvMLP(nn.Module):
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or backend.is_plain() or torch.compiler.is_compiling():
+            return self._transform(x)
+        # The hidden map is up to eight times as large as x. A CPU is quicker on it a piece at a time.
+        per_row = x.shape[2] * self.fc1.out_features
+        groups = _split(x, cache_bands(len(x), x.shape[1] * per_row, x.device), 0)
+        bands = cache_bands(
+            x.shape[1], per_row, x.device, least=20
+        )  # several only if groups are single images
+        if len(groups) == len(bands) == 1:
+            return self._transform(x)
+        pieces = [piece for group in groups for piece in self._transform_bands(_split(group, bands, 1))]
+        return torch.cat([piece.flatten(0, 1) for piece in pieces]).view(x.shape)
+
+    def _transform_bands(self, bands: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Each band is given its neighbours' nearest rows, for the convolution."""
+        for index, band in enumerate(bands):
+            above = [neighbour[:, -1:] for neighbour in bands[max(index - 1, 0) : index]]
+            below = [neighbour[:, :1] for neighbour in bands[index + 1 : index + 2]]
+            yield self._transform(torch.cat([*above, band, *below], 1)).narrow(1, len(above), band.shape[1])
+
+    def _transform(self, x: Tensor) -> Tensor:
         x = _apply(self.fc1, x)
         if self.relu:
             x = x.relu()
@@ -53,18 +80,6 @@ def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias)
 
 
-def _pool(x: Tensor) -> Tensor:
-    if not backend.is_plain():
-        return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), POOLED_SIDE).permute(0, 2, 3, 1)
-    # Adaptive pooling exports for one size only.
-    rows, columns = (_averages(side, x) for side in x.shape[1:3])
-    return columns @ (rows @ x.flatten(2)).unflatten(2, x.shape[2:])
-
-
-def _averages(side: int, like: Tensor) -> Tensor:
-    cell, position = (
-        torch.arange(POOLED_SIDE, device=like.device)[:, None],
-        torch.arange(side, device=like.device),
-    )
-    inside = ((position + 1) * POOLED_SIDE > cell * side) & (position * POOLED_SIDE < (cell + 1) * side)
-    return inside.to(like.dtype) / inside.sum(1, keepdim=True)
+def _split(x: Tensor, bands: Sequence[slice], axis: int) -> Sequence[Tensor]:
+    # Slices would each cost a gradient of the whole size.
+    return x.split([band.stop - band.start for band in bands], axis)

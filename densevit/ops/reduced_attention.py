@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from densevit.ops import backend
+from densevit.ops.attention import attention
 
 
 def reduced_attention(q: Tensor, kv: Tensor, heads: int) -> Tensor:
@@ -19,8 +19,4 @@ def reduced_attention(q: Tensor, kv: Tensor, heads: int) -> Tensor:
                 kv = kv[:, None].expand(-1, groups, -1, -1).flatten(0, 1)
                 break
     q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (q, *kv.chunk(2, 2)))
-    if backend.is_plain():
-        out = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1).to(v.dtype) @ v
-    else:
-        out = F.scaled_dot_product_attention(q, k, v)
-    return out.transpose(1, 2).reshape(batch, count, width)
+    return attention(q, k, v).transpose(1, 2).reshape(batch, count, width)

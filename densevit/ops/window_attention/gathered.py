@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from densevit.ops.attention import attention
 from densevit.ops.window_attention.layout import Layout
 
 
 def definition(qkv: Tensor, padding: Tensor, bias: Tensor, layout: Layout) -> Tensor:
     """B x T x 3C to B x T x C."""
     q, k, v = _split(_take(qkv, padding, layout.tokens), bias)
-    logits = q @ k.mT * q.shape[-1] ** -0.5 + _window_bias(bias, layout, qkv.shape[0])
-    out = logits.softmax(-1).to(v.dtype) @ v
+    out = attention(q, k, v, _window_bias(bias, layout, qkv.shape[0]))
     return _join(out, layout).index_select(1, layout.slots)
 
 
@@ -27,7 +27,7 @@ def fused(qkv: Tensor, padding: Tensor, bias: Tensor, layout: Layout) -> Tensor:
     area = bias.shape[-1]
     aligned = layout._replace(masks=None if layout.masks is None else F.pad(layout.masks, (0, -area % 8)))
     mask = _window_bias(F.pad(bias, (0, -area % 8)).to(q.dtype), aligned, qkv.shape[0])
-    out = F.scaled_dot_product_attention(q, k, v, mask[..., :area])
+    out = attention(q, k, v, mask[..., :area])
     return _FromWindows.apply(_join(out, layout), layout.tokens, layout.slots)
 
 
