@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from densevit.benchmark.operations import Work
+from densevit.benchmark.profiling import record
 
 
 def peak_memory(work: Work, device: torch.device | str = "cpu") -> int:
@@ -17,11 +19,12 @@ def peak_memory(work: Work, device: torch.device | str = "cpu") -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    return recorded_peak(record(work, on_gpu=False))
+
+
+def recorded_peak(events: list[Any]) -> int:
+    """The peak on a CPU, from the events that `record` gave."""
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
 def saved_activations(forward: Work, weights: Iterable[Tensor] = ()) -> int:

@@ -2,7 +2,8 @@
 
 CUDA reports them. On a CPU we count the calls that would wait: reading values, operators whose output size
 depends on values, and copies to the device without `non_blocking`. Every tensor stands for a device tensor,
-except those from `.cpu()`, from NumPy, or from a factory that was given no device.
+except those from `.cpu()`, from NumPy, or from a factory that was given no device. Its `is_cpu` is false
+meanwhile, so that our operations take the path that they would take on a GPU.
 """
 
 import sys
@@ -10,6 +11,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -31,7 +33,9 @@ def count_synchronisations(work: Work, device: torch.device | str = "cpu") -> Co
         if torch.device(device).type == "cuda":
             return _reported_by_cuda(work)
         simulation = _Simulation()
-        with simulation, Observer(simulation.observe):
+        # A class attribute, because torch function modes do not reach code that the backward pass repeats.
+        is_cpu = property(lambda tensor: tensor in simulation.host)
+        with simulation, Observer(simulation.observe), patch.object(Tensor, "is_cpu", is_cpu):
             work()
         return simulation.waits
 
@@ -81,7 +85,7 @@ class _Simulation(TorchFunctionMode):
 
     def _waits_in_python(self, name: str, args: tuple, kwargs: dict, from_host: bool, to_host: bool) -> bool:
         blocking = not kwargs.get("non_blocking")
-        if name in ("tolist", "numpy", "__array__"):
+        if name == "tolist" or (name == "numpy" and kwargs.get("force")):  # unforced, it needs a host tensor
             return not from_host
         if name in ("cpu", "to", "tensor", "as_tensor"):
             return blocking and from_host != to_host

@@ -12,20 +12,20 @@ from densevit.benchmark.operations import Work
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds per call. `warmup` is the total of the calls that were left out, compilation included."""
+    """Seconds per call."""
 
     median: float
     low: float  # the quartiles
     high: float
     repeats: int
-    warmup: float
 
     def __str__(self) -> str:
-        return f"{duration(self.median)} ±{(self.high - self.low) / 2 / self.median:.0%}"
+        spread = f" ±{(self.high - self.low) / 2 / self.median:.0%}" if self.repeats > 1 else ""
+        return duration(self.median) + spread
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
 def time_alternately(
@@ -43,7 +43,7 @@ def time_alternately(
     timings = {}
     for name, times in seconds.items():
         median, low, high = np.percentile(times[warmup:], [50, 25, 75]).tolist()
-        timings[name] = Timing(median, low, high, repeats, sum(times[:warmup]))
+        timings[name] = Timing(median, low, high, repeats)
     return timings
 
 

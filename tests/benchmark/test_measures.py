@@ -9,8 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from densevit.benchmark.memory import peak_memory, saved_activations
 from densevit.benchmark.operations import count_operations
+from densevit.benchmark.profiling import top_kernels
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.benchmark.timing import time_alternately
+from densevit.layers.recompute import lean
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -89,6 +91,26 @@ def test_synchronisations(work, waits, device):
     assert all(line.startswith("test_measures.py:") for line in counted)
 
 
+def test_synchronisations_are_those_of_the_path_for_a_gpu():
+    x = torch.randn(5, requires_grad=True)
+
+    def branching(x):
+        return x[x > 0].exp() if x.is_cpu else x.exp().exp()
+
+    assert not count_synchronisations(lambda: lean(branching, x).sum().backward())
+    assert x.is_cpu
+
+
+def test_top_kernels_agree_with_torch():
+    x = torch.randn(64, 64)
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        F.linear(x, x).softmax(0)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    ours = {kernel["name"]: kernel["time"] * 1e6 for kernel in top_kernels(events, on_gpu=False)}
+    theirs = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
+    assert ours == pytest.approx(theirs, abs=0.01)
+
+
 def test_an_optimiser_step_does_not_wait():
     layer = nn.Linear(3, 3)
     optimiser = torch.optim.AdamW(layer.parameters())
@@ -119,4 +141,4 @@ def test_timing_alternates_and_leaves_out_the_warmup():
     timings = time_alternately(works, repeats=3, warmup=1, clock=clock.__next__)
     assert order == list("abababab")
     assert (timings["a"].low, timings["a"].median, timings["a"].high) == (1.5, 2, 2.5)
-    assert (timings["b"].median, timings["b"].warmup) == (20, 200)
+    assert timings["b"].median == 20

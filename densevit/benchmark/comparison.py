@@ -1,0 +1,80 @@
+"""Measures configs for `densevit benchmark`, each beside the peer if there is one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmengine import Config
+from mmengine.registry import DefaultScope
+
+from densevit.benchmark.inputs import Size, random_batch, usual_size
+from densevit.benchmark.measurement import Figures, measure
+from densevit.benchmark.models import output_error, random_model, share_weights
+from densevit.benchmark.setting import Setting
+from densevit.benchmark.steps import our_step, stock_step
+from densevit.configure.loading import task_of
+from densevit.errors import UserError
+
+SCORES = {"mIoU": "mIoU", "bbox_mAP": "box AP", "segm_mAP": "mask AP", "top1": "top-1"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One kind of step. Without a size, it is the config's usual one."""
+
+    setting: Setting
+    training: bool
+    images: int
+    size: Size | None = None
+
+    @property
+    def name(self) -> str:
+        return "training" if self.training else "prediction"
+
+
+def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Sequence[Job]) -> None:
+    needed = ["model", *(["optim_wrapper"] if any(job.training for job in jobs) else [])]
+    for config in [*configs, *([peer] if peer else [])]:
+        if missing := [key for key in needed if not config.get(key)]:
+            raise UserError(
+                f"{config.filename} has no {missing[0]}. Use a whole config, not one of its bases."
+            )
+        if peer and task_of(config) != task_of(peer):
+            raise UserError(
+                f"{config.filename} is for {task_of(config)} and {peer.filename} for {task_of(peer)}. "
+                "Give --against a config for the same task."
+            )
+
+
+def compare(config: Config, peer: Config | None, job: Job) -> Figures:
+    """The figures of both sides, and the error between their outputs if they can share weights."""
+    size, setting = job.size or usual_size(config), job.setting
+    result: Figures = dict(images=job.images, size=size, precision=setting.precision)
+    with setting.applied(), DefaultScope.overwrite_default_scope(config.get("default_scope")):
+        ours, stock = random_model(config, size), {}
+        if peer is not None:
+            theirs = random_model(peer, size)
+            if share_weights(ours, theirs):
+                result["error"] = output_error(
+                    ours.to(setting.device), theirs.to(setting.device), config, size
+                )
+            batch = random_batch(peer, job.images, size, job.training)
+            stock["peer"] = stock_step(theirs, peer, batch, setting, job.training)
+        batch = random_batch(config, job.images, size, job.training)
+        sides = {"ours": our_step(ours, config, batch, setting, job.training)} | stock
+        return result | {"sides": measure(sides, setting)}
+
+
+def score(config: Config, weights: str, device: str, precision: str, folder: Path) -> dict[str, float]:
+    """The headline scores of `densevit test`, in per cent."""
+    from densevit.engine.runs import test
+
+    config.work_dir = str(folder)
+    metrics = {
+        name.rpartition("/")[2]: value for name, value in test(config, weights, device, precision).items()
+    }
+    return {
+        label: metrics[key] * (100 if key.endswith("mAP") else 1)
+        for key, label in SCORES.items()
+        if metrics.get(key) is not None
+    }

@@ -1,0 +1,68 @@
+"""Models with random weights for timing, and the check that two of them compute the same function."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.model import BaseModel
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from densevit.benchmark.inputs import Size, random_batch
+from densevit.checkpoints.loading import fit
+from densevit.configure.overrides import dicts_in, set_pretrained
+from densevit.models.build import build_model
+
+
+def random_model(config: Config, size: Size) -> BaseModel:
+    """On the CPU, for inputs of `size`. Nothing is downloaded."""
+    config = deepcopy(config)
+    set_pretrained(config, "none")
+    for part in dicts_in(config.model.get("data_preprocessor")):
+        if part.get("size"):  # it would pad smaller images to the crop
+            part["size"] = size
+    torch.manual_seed(0)
+    model = build_model(config)
+    for name, part in model.named_children():
+        if name.endswith("head") and hasattr(part, "init_weights"):
+            part.init_weights()
+    for name, part in model.named_modules():
+        if name.startswith("roi_head.") and name.endswith(".fc_cls"):
+            # Otherwise no score passes the threshold, and NMS and the mask head would have no work.
+            part.bias.data[0] = 4.0
+    return model
+
+
+def share_weights(ours: nn.Module, peer: nn.Module) -> bool:
+    """Gives our model the peer's weights, if they fit."""
+    result = fit(ours, peer.state_dict())
+    if result.fault():
+        return False
+    ours.load_state_dict(result.state())
+    return True
+
+
+def output_error(ours: BaseModel, peer: BaseModel, config: Config, size: Size) -> float:
+    """The relative error between two models' raw outputs for one image, in float32."""
+
+    def outputs(model: BaseModel) -> list[Tensor]:
+        data = model.eval().data_preprocessor(random_batch(config, 1, size, labelled=False))
+        leaves = tree_leaves(model(**data, mode="tensor"))
+        # Proposals with nearly equal scores may come in either order.
+        return [leaf.flatten().sort().values for leaf in leaves] if hasattr(model, "roi_head") else leaves
+
+    with torch.no_grad(), exact_convolutions():
+        return relative_error(outputs(ours), outputs(peer))
+
+
+def exact_convolutions() -> Any:
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def relative_error(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
+    """The largest relative L2 error over pairs of tensors. It is NaN if any value is."""
+    pairs = zip(ours, theirs, strict=True)
+    errors = [(a.double() - b.double()).norm() / b.double().norm().clamp_min(1e-30) for a, b in pairs]
+    return torch.stack(errors).max().item()

@@ -1,0 +1,1 @@
+"""The speed targets, each measured beside its peer by `densevit speed`."""

@@ -1,0 +1,129 @@
+"""Rows for a backbone alone, forward and backward, beside the fastest of its peers."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densevit.benchmark.inputs import Size
+from densevit.benchmark.measurement import WARMUP_CALLS, Figures, Side, measure
+from densevit.benchmark.models import exact_convolutions, random_model, relative_error, share_weights
+from densevit.benchmark.setting import Setting
+from densevit.benchmark.speed.peers import MISSING
+from densevit.benchmark.speed.row import Trial, agreeing
+from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
+from densevit.benchmark.steps import compile_ours
+from densevit.benchmark.timing import time_alternately
+from densevit.engine.device import autocast, place
+from densevit.errors import UserError
+from densevit.models.backbones import create_backbone
+
+Peers = dict[str, nn.Module]  # the first computes exactly our function
+
+
+def backbone(name: str, size: Size, batches: tuple[int, int], trial: Trial) -> Figures:
+    """`batches` are those on a GPU and on a CPU."""
+    setting = trial.setting
+    size, count = (SMALL_SIZE, 2) if setting.small else (size, batches[not setting.on_gpu])
+    x = torch.randn(count, 3, *size, device=setting.device)
+    result: Figures = {"work": f"{name}, {count}x{size[0]}x{size[1]}", "note": MISSING}
+    ours, sides = place(create_backbone(name), setting.device), {}
+    if peers := _PEERS[name](size, trial):
+        exact = next(iter(peers.values())).to(setting.device)
+        if not share_weights(ours, exact):
+            raise UserError(f"the peer's weights do not fit {name}, so it is another model")
+        with torch.no_grad(), exact_convolutions():
+            crop = x[:1, :, : CHECKED_SIZE[0], : CHECKED_SIZE[1]]
+            for model in (ours, exact):
+                model.eval()
+            result["error"] = agreeing(relative_error(ours(crop), exact(crop)))
+        candidates = {library: _side(peer.to(setting.device), x, setting) for library, peer in peers.items()}
+        library = _fastest(candidates, setting)
+        sides["peer"] = candidates[library]
+        result["note"] = f"peer: {library}" + (
+            f", the fastest of {', '.join(peers)}" if len(peers) > 1 else ""
+        )
+    if setting.compile != "off":
+        sides["eager"] = _side(deepcopy(ours), x, setting)
+    sides["ours"] = _side(ours, x, setting)
+    sides["ours"].compiled = compile_ours(ours, setting)
+    return result | {"sides": measure(sides, setting, trial.counts)}
+
+
+def _side(model: nn.Module, x: Tensor, setting: Setting) -> Side:
+    model.train()
+
+    def forward() -> Any:
+        with autocast(setting.device, setting.precision):
+            maps = model(x)
+        return getattr(maps, "feature_maps", maps)  # transformers wraps them
+
+    def work() -> None:
+        maps = forward()
+        # Any dense gradient will do, and these cost no operation.
+        torch.autograd.backward(maps, [found.detach() for found in maps])
+        model.zero_grad()
+
+    return Side(work, model, forward=forward)
+
+
+def _fastest(sides: dict[str, Side], setting: Setting) -> str:
+    if len(sides) == 1:
+        return next(iter(sides))
+    works = {library: side.work for library, side in sides.items()}
+    calls = (setting.timed_calls, WARMUP_CALLS) if setting.on_gpu else (1, 0)
+    timings = time_alternately(works, setting.device, *calls)
+    return min(timings, key=lambda library: timings[library].median)
+
+
+def _mpvit(size: Size, trial: Trial) -> Peers:
+    if not trial.peers:
+        return {}
+    config = deepcopy(next(iter(trial.peers.values())))
+    config.model.backbone.update(drop_path_rate=0.0, norm_eval=False)
+    return {"the authors' MPViT": random_model(config, size).backbone}
+
+
+def _swin(size: Size, trial: Trial) -> Peers:
+    from mmdet.models import SwinTransformer
+
+    def from_transformers(transformers: Any) -> nn.Module:
+        options = dict(image_size=size, drop_path_rate=0.0, out_indices=[1, 2, 3, 4])
+        return transformers.SwinBackbone(transformers.SwinConfig(**options))
+
+    others = _installed("swin_tiny_patch4_window7_224", dict(img_size=size), from_transformers)
+    return {"mmdet": SwinTransformer(drop_path_rate=0.0)} | others
+
+
+def _pvtv2(size: Size, trial: Trial) -> Peers:
+    from mmdet.models import PyramidVisionTransformerV2
+
+    depths = [3, 4, 6, 3]
+
+    def from_transformers(transformers: Any) -> nn.Module:
+        options = dict(depths=depths, hidden_sizes=[64, 128, 320, 512], out_indices=[0, 1, 2, 3])
+        return transformers.PvtV2Backbone(transformers.PvtV2Config(**options))
+
+    stock = PyramidVisionTransformerV2(embed_dims=64, num_layers=depths, drop_path_rate=0.0)
+    return {"mmdet": stock} | _installed("pvt_v2_b2", {}, from_transformers)
+
+
+def _installed(
+    timm_name: str, options: dict[str, Any], from_transformers: Callable[[Any], nn.Module]
+) -> Peers:
+    peers = {}
+    if find_spec("timm"):
+        import timm
+
+        peers["timm"] = timm.create_model(timm_name, features_only=True, drop_path_rate=0.0, **options)
+    if find_spec("transformers"):
+        import transformers
+
+        peers["transformers"] = from_transformers(transformers)
+    return peers
+
+
+_PEERS = {"mpvit_small": _mpvit, "swin_tiny": _swin, "pvtv2_b2": _pvtv2}

@@ -1,0 +1,70 @@
+"""Every row and its targets. A name's first word is a part of the whole run."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+
+from densevit.benchmark.speed.backbones import backbone
+from densevit.benchmark.speed.children import gpu_tests
+from densevit.benchmark.speed.coco_scoring import coco_scoring
+from densevit.benchmark.speed.kernel_calls import KERNELS
+from densevit.benchmark.speed.operators import detr_loss, kernel, sasa_layer
+from densevit.benchmark.speed.row import Row
+from densevit.benchmark.speed.whole_models import precision_gain, step
+from densevit.benchmark.speed.whole_runs import loading, whole_run
+from densevit.errors import unknown_name
+
+ADE, COCO = (512, 512), (800, 1216)
+UNTUNED = {"small": (128, 128), "odd": (437, 651), "large": (1408, 1856)}
+FAMILIES = ("mpvit", "swin")
+
+
+def _rows() -> Iterator[Row]:
+    yield Row("tests", gpu_tests)
+    for family in FAMILIES:
+        name, upernet = f"upernet-{family}", partial(step, f"{family}_upernet_ade20k", ADE)
+        yield Row(f"{name}-train", partial(upernet, (2, 2)), 2.5, 1.7, dict(macs=0.6, peak_memory=0.5))
+        yield Row(f"{name}-train16", partial(upernet, (16, 16)), 2.5)
+        yield Row(f"{name}-predict", partial(upernet, (1, 1), training=False), 3, 2, dict(peak_memory=0.4))
+
+    yield Row("backbone-mpvit", partial(backbone, "mpvit_small", ADE, (2, 2)), 3, 1.3, dict(operations=0.5))
+    yield Row("backbone-mpvit16", partial(backbone, "mpvit_small", ADE, (16, 16)), 2)
+    yield Row(
+        "backbone-swin", partial(backbone, "swin_tiny", COCO, (2, 1)), 2, 1.3, dict(saved_activations=0.6)
+    )
+    yield Row("backbone-pvtv2", partial(backbone, "pvtv2_b2", COCO, (2, 1)), 1.5, 1.1)
+
+    for family in FAMILIES:
+        name, rcnn = f"maskrcnn-{family}", partial(step, f"{family}_maskrcnn_coco", COCO)
+        yield Row(f"{name}-train", partial(rcnn, (2, 1)), 2, 1.3, synchronisations=12)
+        yield Row(f"{name}-predict", partial(rcnn, (1, 1), training=False), 2, 1.3, synchronisations=12)
+
+    yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.1)
+    yield Row("detr-loss", detr_loss, 5, 3, synchronisations=1)
+    yield Row("sasa", sasa_layer, 5, 2, dict(peak_memory=0.2))
+    yield Row("evaluation", coco_scoring, cpu=10)
+    yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)
+    for name in KERNELS:
+        yield Row(f"kernel-{name}", partial(kernel, name), 1)
+
+    for family in FAMILIES:
+        config = f"{family}_upernet_ade20k"
+        for label, size in UNTUNED.items():
+            yield Row(f"sizes-{family}-{label}", partial(step, config, size, (1, 1), training=False))
+        yield Row(f"precision-{family}", partial(precision_gain, config, ADE, 2))
+        yield Row(f"compiled-{family}", partial(step, config, ADE, (2, 2), compiled=True), 1.5)
+        yield Row(f"run-{family}", partial(whole_run, config), 4)
+
+
+ROWS = {row.name: row for row in _rows()}
+
+
+def select(patterns: Sequence[str], on_gpu: bool = True) -> list[Row]:
+    """The rows that match. With no pattern, all on a GPU, and on a CPU those with a target there."""
+    chosen = set() if patterns else {name for name, row in ROWS.items() if on_gpu or row.cpu}
+    for pattern in patterns:
+        matches = {name for name in ROWS if fnmatchcase(name, pattern) or name.startswith(f"{pattern}-")}
+        if not matches:
+            raise unknown_name("row", pattern, ROWS)
+        chosen |= matches
+    return [row for name, row in ROWS.items() if name in chosen]

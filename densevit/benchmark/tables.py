@@ -1,0 +1,66 @@
+"""Figures as text: units, Markdown tables, and the table of `densevit benchmark`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from densevit.benchmark.measurement import Figures
+from densevit.benchmark.timing import Timing
+from densevit.data.captions import printable
+
+# Each figure's heading, and how it is written.
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "parameters": ("parameters", lambda count: f"{count / 1e6:.2f} M"),
+    "macs": ("MACs", lambda count: f"{count / 1e9:,.2f} G"),
+    "operations": ("operations", "{:,}".format),
+    "synchronisations": ("synchronisations", "{:,}".format),
+    "time": ("time", lambda timing: str(Timing(**timing))),
+    "peak_memory": ("peak memory", lambda size: f"{size / 2**20:,.0f} MiB"),
+}
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading. Columns line up, so it also reads well in a terminal."""
+    cells = [[printable(cell).replace("|", r"\|").replace("<", r"\<") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def conditions(setting: Figures) -> str:
+    names = [name for name in setting if name not in ("device", "small")]
+    small = " A small run: its figures mean nothing." if setting["small"] else ""
+    return f"{setting['device']}; {', '.join(f'{name} {setting[name]}' for name in names)}.{small}"
+
+
+def benchmark_table(results: Sequence[Figures], peer: str | None) -> str:
+    """A line for each config and step; the peer's line and the ratios follow it."""
+    scores = list(dict.fromkeys(name for result in results for name in result["scores"]))
+    rows = [["config", "step", *(heading for heading, _ in COLUMNS.values()), *scores]]
+    blanks = [""] * len(scores)
+    for result in results:
+        scored = [f"{result['scores'][name]:.1f}" if name in result["scores"] else "" for name in scores]
+        for name, step in result["steps"].items():
+            label = f"{name}, {step['images']}x{step['size'][0]}x{step['size'][1]}, {step['precision']}"
+            sides = step["sides"]
+            rows.append([result["name"], label, *_cells(sides["ours"]), *scored])
+            if peer:
+                agreement = f"outputs differ by {step['error']:.0e}" if "error" in step else "other weights"
+                rows.append([f"peer: {peer}", label, *_cells(sides["peer"]), *blanks])
+                rows.append(
+                    ["ours over the peer's", agreement, *_ratios(sides["ours"], sides["peer"]), *blanks]
+                )
+    return markdown(rows)
+
+
+def _cells(side: Figures) -> list[str]:
+    return [write(side[key]) for key, (_, write) in COLUMNS.items()]
+
+
+def _ratios(ours: Figures, peer: Figures) -> list[str]:
+    def ratio(key: str) -> str:
+        if key == "time":
+            share = ours[key]["median"] / peer[key]["median"]
+            return f"{share:.2f} ({1 / share:.2f}x as fast)"
+        return f"{ours[key] / peer[key]:.2f}" if peer[key] else ""
+
+    return [ratio(key) for key in COLUMNS]

@@ -1,0 +1,50 @@
+"""What `benchmark` and `speed` share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from densevit.cli._options import add_device
+from densevit.errors import UserError
+
+if TYPE_CHECKING:
+    from densevit.benchmark.setting import Setting
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_measuring(parser: ArgumentParser, out: str) -> None:
+    add_device(parser)
+    parser.add_argument(
+        "--compile",
+        nargs="?",
+        choices=["off", "blocks", "graphs"],
+        const="blocks",
+        default="off",
+        help="ours, as in train",
+    )
+    parser.add_argument("--backend", choices=["auto", "plain", "triton"], default="auto", help="as in train")
+    parser.add_argument("--repeats", type=positive, metavar="N", help="timed calls (default: GPU 20, CPU 3)")
+    parser.add_argument("--out", metavar="DIR", default=out, help=f"for the results (default: {out})")
+
+
+def setting_from(args: Namespace, training: bool, small: bool = False) -> "Setting":
+    from densevit.benchmark.setting import Setting
+    from densevit.engine.device import choose_device, choose_precision
+
+    device = choose_device(args.device)
+    precision = choose_precision(args.precision, device, training)
+    return Setting(device, precision, args.compile, args.backend, args.repeats, small)
+
+
+def make_folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from error
+    return folder

@@ -1,0 +1,71 @@
+"""Measure the size, work, time and memory of configs, beside a peer.
+
+Steps run on random images with random weights, so no data is needed. With --weights, each config is also
+scored on its test data. Writes benchmark.json, benchmark.md and benchmark.png.
+"""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from densevit.cli._measuring import add_measuring, make_folder, positive, setting_from
+from densevit.cli._options import CONFIG_HELP, WEIGHTS_HELP, add_cfg_options, config_from
+from densevit.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("configs", nargs="+", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("--against", metavar="CONFIG", help="a peer, which runs as stock mmengine runs it")
+    parser.add_argument("--weights", nargs="+", default=[], help=f"one for each config: {WEIGHTS_HELP}")
+    parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, for --weights")
+    parser.add_argument("--only", choices=["training", "prediction"], help="measure one kind of step")
+    parser.add_argument("--size", nargs=2, type=positive, metavar=("HEIGHT", "WIDTH"), help="of the images")
+    parser.add_argument("--batch-size", type=positive, metavar="N", help="default: 2 to train, 1 to predict")
+    add_cfg_options(parser)
+    add_measuring(parser, "work_dirs/benchmark")
+
+
+def run(args: Namespace) -> None:
+    from densevit.benchmark.comparison import Job, check_comparable, compare, score
+    from densevit.benchmark.plot import plot
+    from densevit.benchmark.tables import benchmark_table, conditions
+    from densevit.configure.loading import load_config
+
+    if args.weights and len(args.weights) != len(args.configs):
+        raise UserError(
+            f"Give --weights one file for each of the {len(args.configs)} configs, in their order."
+        )
+    if args.data_root and not args.weights:
+        raise UserError("--data-root is for scoring. Add --weights, or drop it.")
+    configs = [config_from(Namespace(**vars(args), config=name)) for name in args.configs]
+    peer = load_config(args.against) if args.against else None
+    size = tuple(args.size) if args.size else None
+    jobs = [
+        Job(setting_from(args, training), training, args.batch_size or (2 if training else 1), size)
+        for training in (True, False)
+    ]
+    jobs = [job for job in jobs if args.only in (None, job.name)]
+    check_comparable(configs, peer, jobs)
+    out = make_folder(args.out)
+
+    stems = [Path(config.filename).stem for config in configs]
+    names = stems if len(set(stems)) == len(stems) else args.configs
+    results = [dict(name=name, scores={}, steps={}) for name in names]
+    # Scores come first: wrong weights or missing data should fail before minutes of timing.
+    for index, weights in enumerate(args.weights):
+        folder = out / "scores" / f"{index + 1}_{stems[index]}"
+        results[index]["scores"] = score(configs[index], weights, args.device, args.precision, folder)
+    for index, (config, result) in enumerate(zip(configs, results, strict=True), 1):
+        for job in jobs:
+            print(f"[{index}/{len(configs)}] {names[index - 1]}: {job.name}", file=sys.stderr)
+            result["steps"][job.name] = compare(config, peer, job)
+
+    setting = {key: value for key, value in jobs[0].setting.describe().items() if key != "precision"}
+    peer_name = Path(peer.filename).stem if peer else None
+    text = f"{benchmark_table(results, peer_name)}\n\n{conditions(setting)}\n"
+    report = dict(setting=setting, peer=peer_name, configs=results)
+    (out / "benchmark.json").write_text(json.dumps(report, indent=2) + "\n")
+    (out / "benchmark.md").write_text(text, encoding="utf-8")
+    plot(results, peer_name, out / "benchmark.png")
+    print(f"{text}Wrote benchmark.json, benchmark.md and benchmark.png in {out}")
