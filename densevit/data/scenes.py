@@ -11,15 +11,6 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
 CLASSES = ("sky", "field", "road", "house", "tree", "car", "balloon")
-PALETTE = (
-    (110, 190, 250),
-    (150, 215, 90),
-    (120, 110, 140),
-    (235, 85, 60),
-    (0, 125, 85),
-    (255, 205, 30),
-    (205, 70, 215),
-)
 
 _PAINTS = ("#d9574a", "#ee9b45", "#ecc94f", "#4f9d69", "#2f8f9d", "#d77fa1", "#7d6bb0")
 _SKIES = (("#6fb1e8", "#dff0fa"), ("#8d8fd0", "#fcd5b5"), ("#7cc4c9", "#f7f0d0"), ("#a5b8cf", "#f2e4e4"))

@@ -1,0 +1,64 @@
+"""Predict images or folders of them, and write overlays, label maps or COCO-format results.
+
+An image that cannot be read is reported and skipped, and the exit status is then 1.
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from densevit.cli._options import WEIGHTS_HELP, add_config, add_device, config_from
+from densevit.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("weights", metavar="WEIGHTS", help=WEIGHTS_HELP)
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGE_OR_FOLDER", help="folders include their subfolders"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    parser.add_argument(
+        "--min-score",
+        type=float,
+        default=0.3,
+        metavar="SCORE",
+        help="draw detections from this score up (default: 0.3); results.json has them all",
+    )
+    parser.add_argument(
+        "--window",
+        type=int,
+        metavar="PIXELS",
+        help="cut larger images into square windows of this side, in place of shrinking them whole",
+    )
+    parser.add_argument(
+        "--overlap", type=int, metavar="PIXELS", help="what windows share (default: a quarter of one)"
+    )
+    add_device(parser)
+    parser.add_argument("--compile", action="store_true", help="compile the model's blocks first")
+
+
+def run(args: Namespace) -> None:
+    from densevit.engine.console import quiet_logger, warnings_logged
+    from densevit.inference.folders import predict_files
+    from densevit.inference.outputs import plan
+    from densevit.inference.predictor import Predictor
+
+    if not 0 <= args.min_score <= 1:
+        raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
+    out = args.out.expanduser()
+    jobs = plan(args.images, out)
+    quiet_logger("densevit")
+    with warnings_logged():
+        predictor = Predictor(
+            config_from(args),
+            args.weights,
+            args.device,
+            args.precision,
+            args.window,
+            args.overlap,
+            args.compile,
+        )
+        failures = predict_files(predictor, jobs, out, args.min_score)
+    print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} images to {out}", flush=True)
+    if failures:
+        raise UserError(f"{len(failures)} skipped, as listed above. The first: {failures[0]}")

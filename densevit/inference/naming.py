@@ -1,0 +1,56 @@
+"""Finds what a model's labels stand for."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine import Config
+from mmengine.logging import print_log
+from mmengine.registry import DATASETS
+
+from densevit.checkpoints.format import class_names
+from densevit.configure.overrides import dicts_in
+from densevit.data.palette import make_palette
+from densevit.errors import UserError
+from densevit.inference.drawing import Colour
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Each label's name and colour, and its category id in the training data if the weights say."""
+
+    classes: tuple[str, ...]
+    palette: tuple[Colour, ...]
+    category_ids: tuple[int | str | None, ...] | None
+
+
+def find_naming(config: Config, dataset: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Naming:
+    """From the checkpoint; else from the config's data set, if it has as many classes as the model."""
+    # A single output channel tells two classes apart.
+    counts = [part["num_classes"] for part in dicts_in(config.model) if "num_classes" in part]
+    count = max(counts[0], 2 if config.get("default_scope") == "mmseg" else 1) if counts else 0
+    if names := class_names(checkpoint):
+        known = checkpoint["meta"].get("dataset_meta") or {}
+    else:
+        known = _metainfo(dataset)
+        options = [known.get(key) or () for key in ("classes", "thing_classes")]
+        names = next((option for option in options if count in (0, len(option))), ())
+        if not names:
+            message = f"Neither the weights nor the config name the {count} classes, so they go by number."
+            print_log(message, "current", logging.WARNING)
+    classes = (*map(str, [names] if isinstance(names, str) else names),)
+    classes += tuple(map(str, range(len(classes), count)))
+    palette = known.get("palette")
+    if not isinstance(palette, list | tuple) or len(palette) < len(classes):
+        palette = make_palette(len(classes))
+    ids = tuple(known.get("category_ids") or ())
+    colours = tuple(tuple(map(int, colour)) for colour in palette[: len(classes)])
+    return Naming(classes, colours, ids if len(ids) == len(classes) else None)
+
+
+def _metainfo(dataset: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return DATASETS.build(dict(dataset, pipeline=[], lazy_init=True)).metainfo
+    except (UserError, OSError, AssertionError):  # some need their files, which prediction does not
+        return dataset.get("metainfo") or {}

@@ -1,0 +1,82 @@
+"""Finds the images to predict, and gives each a place in the output folder that harms no other file."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from densevit.data.images import IMAGE_SUFFIXES, list_images
+from densevit.errors import UserError
+
+OVERLAYS, LABELS, RESULTS, CLASSES = "overlays", "labels", "results.json", "classes.json"
+_OURS = (OVERLAYS, LABELS, RESULTS, CLASSES)
+_MARKER = ".densevit-predictions"  # says that the files above are from an earlier run, and may be replaced
+
+
+class Job(NamedTuple):
+    path: Path
+    name: str  # of its outputs, without a suffix; it keeps the folders below the one that was given
+
+
+def plan(sources: Sequence[str | os.PathLike[str]], out: Path) -> list[Job]:
+    """One job for each image, with a name of its own even where file names ignore case."""
+    found = _gather([Path(source).expanduser() for source in sources], out)
+    if not (out / _MARKER).exists() and (others := [name for name in _OURS if os.path.lexists(out / name)]):
+        raise UserError(
+            f"{out / others[0]} is not from an earlier prediction, and could be overwritten. Change --out."
+        )
+    wanted = {job.name.casefold() for job in found}
+    numbers: dict[str, Iterator[int]] = {}
+    jobs = []
+    for path, name in found:
+        if name.casefold() in numbers:
+            numbered = (f"{name}-{number}" for number in numbers[name.casefold()])
+            jobs.append(Job(path, next(other for other in numbered if other.casefold() not in wanted)))
+        else:
+            numbers[name.casefold()] = count(2)
+            jobs.append(Job(path, name))
+    return jobs
+
+
+def claim(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
+
+
+@contextmanager
+def json_list(path: Path) -> Iterator[Callable[[Any], None]]:
+    """Writes a list one item a line as they come. It is valid JSON even after an interruption."""
+    # The error handler spells a file name's undecodable bytes as JSON's own escapes.
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        separators = iter(["\n"])
+        file.write("[")
+        try:
+            yield lambda item: print(
+                next(separators, ",\n") + json.dumps(item, ensure_ascii=False), end="", file=file
+            )
+        finally:
+            file.write("\n]\n")
+
+
+def _gather(sources: list[Path], out: Path) -> list[Job]:
+    written = [(out / name).resolve() for name in _OURS]
+    jobs: dict[str, Job] = {}
+    for source in sources:
+        if not source.exists():
+            raise UserError(f"{source} does not exist. Give images, or folders of them.")
+        is_folder = source.is_dir()
+        for path in list_images(source) if is_folder else [source]:
+            if not any(map(path.resolve().is_relative_to, written)):
+                name = (path.relative_to(source) if is_folder else Path(path.name)).with_suffix("")
+                jobs.setdefault(os.path.abspath(path), Job(path, name.as_posix()))
+            elif path.is_symlink() or any(map(source.resolve().is_relative_to, written)):
+                raise UserError(f"{path} lies where the results go, and could be overwritten. Change --out.")
+    if not jobs:
+        raise UserError(
+            f"There is no image in {', '.join(map(str, sources))}. "
+            f"Images end in {', '.join(sorted(IMAGE_SUFFIXES))}."
+        )
+    return list(jobs.values())

@@ -1,0 +1,140 @@
+"""A trained model, ready for images."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.dataset import Compose
+from mmengine.registry import DefaultScope
+from PIL import Image
+
+from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.reading import Source
+from densevit.configure.loading import load_config, task_of
+from densevit.configure.overrides import datasets_in
+from densevit.engine.compilation import compile_model
+from densevit.engine.device import autocast, choose_device, choose_precision, place
+from densevit.errors import UserError
+from densevit.inference import tasks, windows
+from densevit.inference.inputs import Input, read_input
+from densevit.inference.naming import find_naming
+from densevit.models.build import build_model
+
+SMALLEST_WINDOW = 32
+_TASKS = {"segmentation": tasks.segment, "detection": tasks.detect, "classification": tasks.classify}
+_IMAGE_LOADERS = ("LoadImage", "LoadImageFromFile")
+
+
+class Predictor:
+    """Gives a Segmentation, Detections or TopClasses for an image, as the config's task has it.
+
+    Args:
+        config: a path, a shipped name, `mmdet::...`, `mmseg::...` or a Config.
+        weights: the whole model's: a path, a URL or `hf:OWNER/NAME`. Nothing else is downloaded.
+        device: "cpu", "cuda" or "cuda:N"; by default a GPU if there is one.
+        precision: "fp32", "bf16" or "fp16".
+        window: cut larger images into square windows of this side, in place of shrinking them whole.
+        overlap: the pixels that neighbouring windows share at least; by default a quarter of a window.
+        compile: compile the model's blocks, which pays off over many images.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | Config,
+        weights: Source,
+        device: str = "auto",
+        precision: str = "auto",
+        window: int | None = None,
+        overlap: int | None = None,
+        compile: bool = False,
+    ) -> None:
+        self.config = config if isinstance(config, Config) else load_config(config)
+        self.task = task_of(self.config)
+        self.window, self.overlap = window, self._checked_overlap(window, overlap)
+        self.device = choose_device(str(device))
+        self.precision = choose_precision(precision, self.device)
+        datasets = datasets_in(self.config.get("test_dataloader") or self.config.get("val_dataloader"))
+        if "model" not in self.config or not datasets or not datasets[0].get("pipeline"):
+            raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
+        self.dataset = datasets[0]
+        with self.scope(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training
+            self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
+            model = build_model(self.config)
+            self.naming = find_naming(self.config, self.dataset, load_model(model, weights))
+        self.model = place(model, self.device).eval()
+        if compile:
+            compile_model(self.model, varying_sizes=self.task != "classification", training=False)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each label."""
+        return self.naming.classes
+
+    def __call__(self, images: Input | Iterable[Input]) -> Any:
+        """The result for a path, a PIL image or an RGB array; for several of them, a list of results."""
+        single = str | bytes | os.PathLike | Image.Image | np.ndarray | torch.Tensor
+        if isinstance(images, Iterable) and not isinstance(images, single):
+            return [self.predict_pixels(read_input(image)) for image in images]
+        return self.predict_pixels(read_input(images))  # type: ignore[arg-type]
+
+    def predict_pixels(self, pixels: np.ndarray) -> Any:
+        """The result for a BGR array from `read_input`, which is left unchanged."""
+        if self.window is None or max(pixels.shape[:2]) <= self.window:
+            return self._predict_whole(pixels)
+        slide = windows.segment_in_windows if self.task == "segmentation" else windows.detect_in_windows
+        return slide(self._predict_whole, pixels, self.window, self.overlap)
+
+    def scope(self) -> AbstractContextManager[None]:
+        """The context in which the config's names resolve."""
+        return DefaultScope.overwrite_default_scope(self.config.get("default_scope"))
+
+    def _predict_whole(self, pixels: np.ndarray) -> Any:
+        height, width = shape = pixels.shape[:2]
+        if self.dataset["pipeline"][0].get("to_float32"):
+            pixels = pixels.astype(np.float32)
+        try:
+            data = self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
+            with torch.no_grad(), autocast(self.device, self.precision):
+                batch = self.model.data_preprocessor({key: [value] for key, value in data.items()}, False)
+                return _TASKS[self.task](self.model, batch["inputs"], batch["data_samples"][0], self.naming)
+        except (
+            RuntimeError,
+            cv2.error,
+        ) as error:  # a sliver that is resized to nothing, or too little memory
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(
+                f"The model cannot take a {width}x{height} image ({reason}). Resize it, or use windows."
+            ) from error
+
+    def _checked_overlap(self, window: int | None, overlap: int | None) -> int:
+        if window is None:
+            if overlap is not None:
+                raise UserError("An overlap is between windows. Give the window's size too.")
+            return 0
+        if self.task == "classification":
+            raise UserError("Windows are for segmentation and detection. A classifier sees the whole image.")
+        overlap = window // 4 if overlap is None else overlap
+        if window < SMALLEST_WINDOW or not 0 <= overlap <= 0.75 * window:
+            raise UserError(
+                f"A window is at least {SMALLEST_WINDOW} pixels, and its overlap from 0 to three quarters "
+                f"of it, not {window} and {overlap}."
+            )
+        return overlap
+
+
+def _without_loading(pipeline: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The steps that follow the reading of an image, less those that read its annotations."""
+    kinds = [str(step["type"]).rpartition(".")[2] for step in pipeline]
+    if kinds[0] not in _IMAGE_LOADERS or pipeline[0].get("color_type", "color") != "color":
+        raise UserError(
+            f"The config's test pipeline starts with {dict(pipeline[0])}, but prediction reads ordinary "
+            "colour images, as densevit.LoadImage does. Use `densevit test` for this config."
+        )
+    return [step for step, kind in zip(pipeline, kinds, strict=True) if not kind.startswith("Load")]
