@@ -1,8 +1,8 @@
 # Mask R-CNN with mmdet's settings, for 80 classes. A config adds the backbone and the neck's in_channels.
 model = dict(
-    type="MaskRCNN",
+    type="densevit.MaskRCNN",
     data_preprocessor=dict(
-        type="DetDataPreprocessor",
+        type="densevit.DetDataPreprocessor",
         mean=[123.675, 116.28, 103.53],
         std=[58.395, 57.12, 57.375],
         bgr_to_rgb=True,
@@ -11,7 +11,7 @@ model = dict(
     ),
     neck=dict(type="FPN", out_channels=256, num_outs=5),
     rpn_head=dict(
-        type="RPNHead",
+        type="densevit.RPNHead",
         in_channels=256,
         feat_channels=256,
         anchor_generator=dict(
@@ -22,9 +22,9 @@ model = dict(
         loss_bbox=dict(type="L1Loss"),
     ),
     roi_head=dict(
-        type="StandardRoIHead",
+        type="densevit.StandardRoIHead",
         bbox_roi_extractor=dict(
-            type="SingleRoIExtractor",
+            type="densevit.SingleRoIExtractor",
             roi_layer=dict(type="RoIAlign", output_size=7, sampling_ratio=0),
             out_channels=256,
             featmap_strides=[4, 8, 16, 32],
@@ -40,13 +40,13 @@ model = dict(
             loss_bbox=dict(type="L1Loss"),
         ),
         mask_roi_extractor=dict(
-            type="SingleRoIExtractor",
+            type="densevit.SingleRoIExtractor",
             roi_layer=dict(type="RoIAlign", output_size=14, sampling_ratio=0),
             out_channels=256,
             featmap_strides=[4, 8, 16, 32],
         ),
         mask_head=dict(
-            type="FCNMaskHead", num_convs=4, in_channels=256, conv_out_channels=256, num_classes=80
+            type="densevit.FCNMaskHead", num_convs=4, in_channels=256, conv_out_channels=256, num_classes=80
         ),
     ),
     train_cfg=dict(

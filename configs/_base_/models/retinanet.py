@@ -2,7 +2,7 @@
 model = dict(
     type="RetinaNet",
     data_preprocessor=dict(
-        type="DetDataPreprocessor",
+        type="densevit.DetDataPreprocessor",
         mean=[123.675, 116.28, 103.53],
         std=[58.395, 57.12, 57.375],
         bgr_to_rgb=True,

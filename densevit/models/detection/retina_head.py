@@ -1,0 +1,41 @@
+"""mmdet's RetinaNet head, with detectron2's loss divisor."""
+
+from typing import Any
+
+import torch
+from mmdet.models import dense_heads
+from mmdet.utils import reduce_mean
+from torch import Tensor
+
+from densevit.registry import MODELS
+
+
+@MODELS.register_module()
+class RetinaHead(dense_heads.RetinaHead):
+    """Divides the losses by a moving average of the number of positive anchors, which starts at 100.
+
+    The number is averaged over processes, so that one checkpoint resumes all of them exactly.
+    """
+
+    divisor: Tensor
+
+    def __init__(self, *args: Any, divisor_momentum: float = 0.9, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.divisor_momentum = divisor_momentum
+        self.register_buffer("divisor", torch.tensor(100.0))
+
+    def may_stay_new(self, key: str) -> bool:
+        return key == "divisor"
+
+    def forward_single(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits, deltas = super().forward_single(x)
+        # mmdet builds anchors in the type of the scores, and half precision cannot hold pixel positions.
+        return logits.float(), deltas.float()
+
+    def get_targets(self, *args: Any, **kwargs: Any) -> tuple:
+        labels, label_weights, targets, target_weights, _, *rest = super().get_targets(*args, **kwargs)
+        positives = (torch.cat(labels, dim=1) < self.num_classes).sum().clamp(min=1)
+        divisor = self.divisor.lerp(reduce_mean(positives.to(self.divisor.dtype)), 1 - self.divisor_momentum)
+        if self.training:
+            self.divisor.copy_(divisor)
+        return labels, label_weights, targets, target_weights, divisor, *rest

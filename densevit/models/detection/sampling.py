@@ -1,0 +1,90 @@
+"""mmdet's MaxIoUAssigner and RandomSampler for a padded batch, with no wait for the device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from mmdet.models.task_modules import BboxOverlaps2D, MaxIoUAssigner, RandomSampler
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from densevit.ops.overlaps import pairwise_iou
+from densevit.ops.upload import upload
+
+# A candidate's match is the index of an object, or one of these.
+BACKGROUND, IGNORED = -1, -2
+
+
+class Padded(NamedTuple):
+    """Each image's boxes, padded to one length of at least 1."""
+
+    boxes: Tensor  # [batch, N, 4]
+    present: Tensor  # [batch, N]
+
+
+def padded(boxes: Sequence[Tensor]) -> Padded:
+    batch = F.pad(pad_sequence(list(boxes), batch_first=True).float(), (0, 0, 0, 1))
+    counts = upload([[len(image)] for image in boxes], batch.device)
+    return Padded(batch, torch.arange(batch.shape[1], device=batch.device) < counts)
+
+
+def pick(boxes: Tensor, indices: Tensor) -> Tensor:
+    """[batch, N, 4] at [batch, M] indices."""
+    return boxes.gather(1, indices[..., None].expand(-1, -1, 4))
+
+
+def is_usual_sampling(assigner: Any, sampler: Any, train_cfg: Any) -> bool:
+    """Whether `match` and `sample` stand for this assigner and sampler."""
+    return (
+        type(assigner) is MaxIoUAssigner
+        and type(assigner.iou_calculator) is BboxOverlaps2D
+        and assigner.iou_calculator.dtype is None
+        and isinstance(assigner.neg_iou_thr, float)
+        and assigner.gt_max_assign_all
+        and assigner.ignore_iof_thr <= 0
+        and assigner.gpu_assign_thr <= 0
+        and assigner.perm_repeat_gt_cfg is None
+        and type(sampler) is RandomSampler
+        and sampler.neg_pos_ub < 0
+        and train_cfg["pos_weight"] <= 0
+    )
+
+
+def match(assigner: MaxIoUAssigner, candidates: Padded, objects: Padded) -> Tensor:
+    """Each candidate's match, [batch, N]."""
+    iou = pairwise_iou(objects.boxes, candidates.boxes)
+    iou.masked_fill_(~(objects.present[:, :, None] & candidates.present[:, None]), -1)
+    best, nearest = iou.max(dim=1)
+    unmatched = torch.where(candidates.present & (best < assigner.neg_iou_thr), BACKGROUND, IGNORED)
+    matches = nearest.where(best >= assigner.pos_iou_thr, unmatched)
+    if not assigner.match_low_quality:
+        return matches
+    # Each object also claims its best candidates. Of several claims, the last one holds.
+    tops = iou.amax(dim=2, keepdim=True)
+    numbers = torch.arange(1, iou.shape[1] + 1, device=iou.device)[:, None] * (
+        tops >= max(assigner.min_pos_iou, 0)
+    )
+    claims = iou.eq_(tops).mul_(numbers).amax(dim=1).long()
+    return matches.where(claims == 0, claims - 1)
+
+
+def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:
+    """A random choice of candidates, [batch, sampler.num], and their matches.
+
+    Positives come first, then background. Places that neither could fill are IGNORED.
+    """
+    keys = random_keys(matches)
+    count = min(sampler.num, matches.shape[1])
+    most_positives = min(int(sampler.num * sampler.pos_fraction), count)
+    drawn, positives = keys.where(matches >= 0, -1).topk(most_positives)
+    priority = keys.where(matches == BACKGROUND, -1).scatter_reduce_(
+        1, positives, (drawn >= 0) * 3.0 - 1, "amax"
+    )
+    priority, chosen = priority.topk(count)
+    return chosen, matches.gather(1, chosen).where(priority >= 0, IGNORED)
+
+
+def random_keys(matches: Tensor) -> Tensor:
+    """Candidates are drawn in order of falling key."""
+    return torch.rand(matches.shape, device=matches.device)
