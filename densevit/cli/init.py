@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help=f"the config to start from: {CONFIG_HELP}")
     parser.add_argument("--backbone", metavar="NAME", help="such as mpvit_small, swin_tiny or pvtv2_b2")
     parser.add_argument(
-        "--data-root", metavar="DIR", help="a folder of COCO-format data, or of images and masks"
+        "--data-root", metavar="DIR", help="a folder of COCO-format data, of images and masks, or of classes"
     )
     parser.add_argument(
         "--out", metavar="FILE", type=Path, required=True, help="the new config, such as my.py"
@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from densevit.configure.batch import settle_batch
     from densevit.configure.checks import survey_config
     from densevit.configure.for_data import adapt_to_data
     from densevit.configure.loading import load_config
@@ -29,6 +30,7 @@ def run(args: Namespace) -> None:
 
     check_new(args.out)
     config = load_config(args.config, args.cfg_options)
+    settle_batch(config, args.cfg_options)
     changes, findings = [], Findings()
     if args.backbone:
         from densevit.configure.backbone_swap import swap_backbone

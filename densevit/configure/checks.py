@@ -8,7 +8,6 @@ from typing import Any
 from mmengine import Config
 from mmengine.registry import DATASETS, DefaultScope
 
-from densevit.configure.loading import task_of
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.configure.parts import class_heads, detection_caps, predicts_masks
 from densevit.data.checked import INIT, CheckedDataset, Survey
@@ -39,8 +38,6 @@ def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> li
 def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
     """The splits that use our data sets, and all that is wrong with them or between them and the model."""
     splits, findings = [], Findings()
-    if task_of(config) == "classification":
-        return splits, findings
     for name in names:
         for options in datasets_in(config.get(f"{name}_dataloader")):
             dataset = build_lazily(config, options)
@@ -124,6 +121,12 @@ def _check_detector(config: Config, split: Split, findings: Findings) -> None:
         findings.fault(
             f"{split.dataset.ann_file}: {survey.boxed:,} of {survey.amounts.total():,} objects have no "
             f"mask, but the model has a mask head. Use a detector without one. {INIT}"
+        )
+    loading = [step for step in split.dataset.pipeline.transforms if getattr(step, "with_mask", False)]
+    if survey.encoded and not all(step.poly2mask for step in loading):
+        findings.fault(
+            f"{split.dataset.ann_file}: {survey.encoded:,} objects have RLE masks, which LoadAnnotations "
+            "ignores with poly2mask=False. Set it to True."
         )
     cap = min((part[key] for part, key in detection_caps(config.model)), default=survey.most_objects)
     if survey.most_objects > cap:

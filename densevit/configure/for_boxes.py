@@ -14,6 +14,7 @@ from densevit.data.coco_file import read_coco
 from densevit.data.discovery.coco_layout import find_coco_classes, find_coco_splits
 from densevit.errors import UserError
 
+_MOST_MASK_BYTES = 2**28  # LoadAnnotations draws each object at the full size of its image
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
 
@@ -52,6 +53,17 @@ def fit_detector(config: Config, splits: list[Split], changes: list[str]) -> Non
         boxed, total = sum(s.boxed for s in surveys), sum(s.amounts.total() for s in surveys)
         _drop_masks(config)
         changes.append(f"{boxed:,} of {total:,} objects have no mask, so the model has no mask head.")
+    if (
+        predicts_masks(config.model)
+        and surveys[0].most_mask_pixels > _MOST_MASK_BYTES
+        and not surveys[0].encoded
+    ):
+        for step in dicts_in([config.train_dataloader, config.train_pipeline]):
+            if step.get("with_mask"):
+                step["poly2mask"] = False
+        changes.append(
+            "Masks stay polygons while loading (poly2mask=False), as bitmaps would fill the memory."
+        )
     metric = dict(
         type="densevit.CocoMetric", metric=["bbox", "segm"] if predicts_masks(config.model) else ["bbox"]
     )
@@ -78,10 +90,7 @@ def _drop_masks(config: Config) -> None:
     head.pop("mask_head")
     head.pop("mask_roi_extractor", None)
     for step in dicts_in(list(config.values())):
-        if step.get("with_mask"):
-            step["with_mask"] = False
-        if step.get("pad_mask"):
-            step["pad_mask"] = False
+        step.update({key: False for key in ("with_mask", "pad_mask") if step.get(key)})
 
 
 def _choose_weights(config: Config, images: int, changes: list[str]) -> None:

@@ -9,6 +9,7 @@ from mmengine import Config
 
 from densevit.configure.checks import survey_config
 from densevit.configure.for_boxes import fit_detector, use_coco_files
+from densevit.configure.for_classes import use_class_folders
 from densevit.configure.for_masks import use_mask_folders
 from densevit.configure.loading import task_of
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
@@ -30,8 +31,9 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     if not class_heads(config.model):
         raise UserError(f"init cannot size {config.model.type} for other classes, as it has no num_classes.")
     changes: list[str] = []
-    detects = task_of(config) == "detection"
-    datasets, names = (use_coco_files if detects else use_mask_folders)(config, root, changes)
+    task = task_of(config)
+    use = dict(detection=use_coco_files, segmentation=use_mask_folders, classification=use_class_folders)
+    datasets, names = use[task](config, root, changes)
     if "val" not in datasets:
         holdout = choose_holdout(names)
         datasets["val"] = dict(datasets["train"], holdout=dict(part="val", **holdout))
@@ -53,7 +55,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
-    if detects:
+    if task == "detection":
         fit_detector(config, splits, changes)
     fit_schedule(config, len(splits[0].survey.samples), changes)
     return changes

@@ -1,24 +1,41 @@
 """Fits a recipe's schedule to the amount of data."""
 
 import math
+from bisect import bisect
+from typing import NamedTuple
 
 from mmengine import Config
 
 from densevit.configure.loading import task_of
 from densevit.configure.overrides import dicts_in
 
-RECIPE_IMAGES = 20_000  # ADE20K's size. From here on a published schedule is kept.
-EPOCHS = {"segmentation": 100, "detection": 50}
+
+class Rule(NamedTuple):
+    enough: int  # from this many images on, the published schedule is kept
+    epochs: int
+    batches: tuple[int, int, int]  # under 200 images, under 2,000, and above
+
+
+RULES = {
+    "segmentation": Rule(20_000, 100, (4, 8, 16)),
+    "detection": Rule(20_000, 50, (4, 8, 16)),
+    "classification": Rule(50_000, 30, (16, 32, 64)),
+}
 FEWEST_STEPS = 500
 
 
 def fit_schedule(config: Config, images: int, changes: list[str]) -> None:
     """Warm-up and linear decay, with a batch and a number of steps that grow with the data."""
-    if images >= RECIPE_IMAGES:
+    rule = RULES[task_of(config)]
+    if images >= rule.enough:
         return
     loader, optimizer = config.train_dataloader, config.optim_wrapper.get("optimizer", {})
-    recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
-    batch = min(recipe_batch, 4 if images < 200 else 8 if images < 2000 else 16)
+    passes = config.optim_wrapper.get("accumulative_counts")  # set if the user has taken charge of the batch
+    if passes:
+        batch = recipe_batch = loader.batch_size * passes
+    else:
+        recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
+        batch = min(recipe_batch, rule.batches[bisect((200, 2000), images)])
     if batch < recipe_batch and "lr" in optimizer:
         power = 1 if optimizer.get("type") == "SGD" else 0.5  # the usual rules for SGD and for Adam
         optimizer["lr"] = float(f"{optimizer['lr'] * (batch / recipe_batch) ** power:.2g}")
@@ -26,7 +43,7 @@ def fit_schedule(config: Config, images: int, changes: list[str]) -> None:
     config.auto_scale_lr = dict(enable=False, base_batch_size=batch)
     loader.sampler = dict(type="InfiniteSampler", shuffle=True)
 
-    steps = max(FEWEST_STEPS, 100 * math.ceil(EPOCHS[task_of(config)] * images / batch / 100))
+    steps = max(FEWEST_STEPS, 100 * math.ceil(rule.epochs * images / batch / 100))
     steps = min(steps, config.train_cfg.get("max_iters") or steps)
     interval, warm_up = math.ceil(steps / 10), min(steps // 20, 1500)
     config.train_cfg = dict(type="IterBasedTrainLoop", max_iters=steps, val_interval=interval)

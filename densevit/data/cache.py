@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 
-from densevit import __version__
 from densevit.errors import UserError
 
 Stamp = tuple[int, int, int]
@@ -30,24 +30,39 @@ def stamp(path: str | Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+@cache
+def _readers() -> bytes:
+    """Identifies the code that reads the files, so that nothing found by another version is trusted."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sys.version.encode() + sources).digest()
+
+
 def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> Any:
     """`refresh(stored or None)`, stored again unless it is the same object. It must be plain data.
 
     Processes take turns, so one rank of a run does the work. Without a writable cache, each does it.
     """
-    key = repr((__version__, sys.version_info[:2], os.path.realpath(source)))
+    key = hashlib.sha256(os.fsencode(os.path.realpath(source))).hexdigest()[:32]
     folder = Path(os.environ.get("DENSEVIT_CACHE") or user_cache_path("densevit"))
-    entry = folder / "data" / f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    entry = folder / "data" / f"{kind}-{key}"
     with ExitStack() as held:
         stored = None
         with suppress(OSError, EOFError, ValueError, TypeError):
             entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(FileLock(entry.with_suffix(".lock")))
-            stored = marshal.loads(entry.read_bytes())
+            content = entry.read_bytes()
+            stored = (
+                marshal.loads(memoryview(content)[len(_readers()) :])
+                if content.startswith(_readers())
+                else None
+            )
+            del content
         current = refresh(stored)
         if current is not stored:
             with suppress(OSError):
-                entry.with_suffix(".part").write_bytes(marshal.dumps(current))
+                with entry.with_suffix(".part").open("wb") as file:
+                    file.write(_readers())
+                    marshal.dump(current, file)
                 entry.with_suffix(".part").replace(entry)
         return current
 

@@ -23,7 +23,9 @@ class Survey:
     amounts: Counter[int] = field(default_factory=Counter)
     images: Counter[int] = field(default_factory=Counter)
     boxed: int = 0  # objects that came without a mask
+    encoded: int = 0  # objects with an RLE mask, crowds aside
     most_objects: int = 0  # in one image
+    most_mask_pixels: int = 0  # objects times pixels, in one image
     findings: Findings = field(default_factory=Findings)
 
 

@@ -76,7 +76,9 @@ class CocoDataset(CheckedDataset):
             survey.amounts.update(counts)
             survey.images.update(counts.keys())
             survey.boxed += image.boxed
-            survey.most_objects = max(survey.most_objects, sum(counts.values()))
+            survey.encoded += image.encoded
+            survey.most_objects = max(survey.most_objects, total := sum(counts.values()))
+            survey.most_mask_pixels = max(survey.most_mask_pixels, total * width * height)
             survey.samples.append(
                 dict(img_id=image.id, img_path=path, width=width, height=height, packed=image.packed)
             )

@@ -32,6 +32,7 @@ class CocoImage(NamedTuple):
     height: int | None
     counts: dict[str, int]  # objects by category name
     boxed: int  # how many of them came without a mask
+    encoded: int  # how many have an RLE mask and are not crowds
     packed: bytes  # the objects, serialised: a tenth of the memory, and quick to load from the cache
 
 
@@ -171,16 +172,11 @@ def _clean(path: Path) -> tuple:
             objects[image].append((names[category], dict(found, id=key)))
             boxed[image] += len(findings.notes.get(BOXED, ())) - before
     _check_units(images, objects, findings)
-    rows = [
-        (
-            key,
-            *image,
-            dict(Counter(name for name, _ in objects[key])),
-            boxed[key],
-            marshal.dumps(objects[key]),
-        )
-        for key, image in images.items()
-    ]
+    rows = []
+    for key, entry in images.items():
+        counts = dict(Counter(name for name, _ in objects[key]))
+        encoded = sum(isinstance(o["segmentation"], dict) and not o["iscrowd"] for _, o in objects[key])
+        rows.append((key, *entry, counts, boxed[key], encoded, marshal.dumps(objects.pop(key))))
     # Of two categories with one name, the later is the class: Roboflow lists a parent first.
     return {name: key for key, name in names.items()}, parents, rows, findings.faults, findings.notes
 

@@ -27,7 +27,7 @@ def report_data(config: Config, folder: Path) -> None:
     if not splits:
         findings.raise_faults()
         raise UserError(
-            "check reads densevit.SegDataset and densevit.CocoDataset, and this config has neither. "
+            "check reads densevit's own data sets, and this config uses none. "
             "`densevit init CONFIG --data-root DIR --out FILE` writes one that does."
         )
     Console(highlight=False).print(_class_table(splits))
@@ -62,10 +62,11 @@ def report_data(config: Config, folder: Path) -> None:
 def _class_table(splits: list[Split]) -> Table:
     table = Table("class", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].overflow = "fold"
+    columns = []
     for split in splits:
-        table.add_column(f"{split.name}\n{split.dataset.unit}", justify="right", no_wrap=True)
-        table.add_column(f"{split.name}\nimages", justify="right", no_wrap=True)
+        for unit, counts in {split.dataset.unit: split.survey.amounts, "images": split.survey.images}.items():
+            table.add_column(f"{split.name}\n{unit}", justify="right", no_wrap=True)
+            columns.append(counts)
     for label, name in enumerate(splits[0].dataset.classes):
-        counts = [count[label] for split in splits for count in (split.survey.amounts, split.survey.images)]
-        table.add_row(Text(printable(name)), *(f"{count:,}" for count in counts))
+        table.add_row(Text(printable(name)), *(f"{counts[label]:,}" for counts in columns))
     return table

@@ -35,7 +35,8 @@ def draw_samples(config: Config, split: Split) -> Image.Image:
 
 def _draw(packed: dict[str, Any], classes: tuple[str, ...], palette: list[Any]) -> Image.Image:
     sample = packed["data_samples"]
-    image = Image.fromarray(packed["inputs"].flip(0).permute(1, 2, 0).clamp(0, 255).byte().numpy())
+    pixels = packed["inputs"] if "gt_label" in sample else packed["inputs"].flip(0)  # the hosts' are BGR
+    image = Image.fromarray(pixels.permute(1, 2, 0).clamp(0, 255).byte().numpy())
     small = ImageOps.contain(image, (_SIDE, _SIDE))
     overlay = Overlay(np.array(small))
     names, colours = [*map(caption, classes), "(ignored)"], [*map(tuple, palette), _IGNORED]
@@ -43,6 +44,8 @@ def _draw(packed: dict[str, Any], classes: tuple[str, ...], palette: list[Any]) 
     def shrink(labels: np.ndarray) -> np.ndarray:
         return cv2.resize(labels, small.size, interpolation=cv2.INTER_NEAREST_EXACT)
 
+    if "gt_label" in sample:
+        overlay.tags.append((names[sample.gt_label], 0, 0, colours[sample.gt_label], False))
     if "gt_sem_seg" in sample and "data" in sample.gt_sem_seg:
         labels = shrink(sample.gt_sem_seg.data[0].clamp(max=len(classes)).numpy().astype(np.uint16))
         overlay.tint_classes(labels, colours)

@@ -6,6 +6,7 @@ from labelled import coco, init, named_boxes, perfect_scores, photo, save, split
 from densevit.configure.checks import check_config
 from densevit.configure.loading import load_config
 from densevit.configure.schedule import fit_schedule
+from densevit.errors import UserError
 
 START = "mpvit_maskrcnn_coco"
 
@@ -102,6 +103,18 @@ def test_200_objects_can_all_be_found_and_scored(root, start):
     )
     scores = perfect_scores(split_of(config, "val"), max_detections=cap)
     assert scores["coco/bbox_mAP"] == scores["coco/bbox_mAP_50"] == pytest.approx(1)
+
+
+def test_many_objects_in_a_large_photo_stay_polygons(root, monkeypatch):
+    monkeypatch.setattr("densevit.configure.for_boxes._MOST_MASK_BYTES", 48 * 32)
+    cvat(root)
+    config = init(START, root)
+    assert type(split_of(config, "train")[0]["data_samples"].gt_instances.masks).__name__ == "PolygonMasks"
+    content = coco(count=4)
+    content["annotations"][0]["segmentation"] = dict(size=[32, 48], counts=[68, 8, 1460])
+    write_coco(root, content, "annotations/instances_Train.json", "images/Train")
+    with pytest.raises(UserError, match="RLE masks"):
+        check_config(config)
 
 
 @pytest.mark.parametrize(
