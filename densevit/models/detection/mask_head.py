@@ -34,7 +34,7 @@ class FCNMaskHead(roi_heads.FCNMaskHead):
         count, _, height, width = x.shape
         scale, channels = self.scale_factor, self.conv_out_channels
         weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        hidden = linear(x.permute(0, 2, 3, 1), weight, self.upsample.bias.repeat(scale**2)).relu()
+        hidden = linear(x.permute(0, 2, 3, 1), weight, self.upsample.bias.repeat(scale**2)).relu_()
         hidden = hidden.reshape(count, height * width * scale**2, channels)
         logits = (hidden @ self.conv_logits.weight.flatten(1)[labels, :, None]).float()
         logits = logits + self.conv_logits.bias[labels, None, None]

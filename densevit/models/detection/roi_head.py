@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from densevit.models.detection.box_coding import encode, is_usual_coder
+from densevit.models.detection.box_head import Shared2FCBBoxHead, detect
 from densevit.models.detection.mask_head import FCNMaskHead, mask_targets
 from densevit.models.detection.sampling import (
     BACKGROUND,
@@ -24,10 +25,9 @@ from densevit.models.detection.sampling import (
     pick,
     sample,
 )
+from densevit.models.detection.suppression import is_usual_nms
 from densevit.ops.upload import upload
 from densevit.registry import MODELS
-
-BOX_HEADS = (roi_heads.ConvFCBBoxHead, roi_heads.Shared2FCBBoxHead, roi_heads.Shared4Conv1FCBBoxHead)
 
 
 @MODELS.register_module()
@@ -78,7 +78,7 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
     def box_losses(self, features: Tensor, labels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """`labels` and `targets` are those of the first RoIs. The rest are background."""
         head, count, positives = self.bbox_head, features.shape[0], labels.shape[0]
-        logits, deltas = (output.float() for output in head(features))
+        logits, deltas = head(features)
         deltas = deltas[:positives]
         if not head.reg_class_agnostic:
             deltas = deltas.unflatten(1, (-1, 4))[torch.arange(positives, device=labels.device), labels]
@@ -89,12 +89,29 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
             loss_bbox=head.loss_bbox(deltas, targets, avg_factor=count) if positives else deltas.sum(),
         )
 
-    def _bbox_forward(self, x: Sequence[Tensor], rois: Tensor) -> dict[str, Any]:
-        results = super()._bbox_forward(x, rois)
-        for key in ("cls_score", "bbox_pred"):  # half precision would round boxes, and tie scores
-            if isinstance(results[key], Tensor):
-                results[key] = results[key].float()
-        return results
+    def predict_bbox(
+        self,
+        x: Sequence[Tensor],
+        batch_img_metas: list[dict],
+        rpn_results_list: list[InstanceData],
+        rcnn_test_cfg: Any,
+        rescale: bool = False,
+    ) -> list[InstanceData]:
+        proposals, head = [found.bboxes for found in rpn_results_list], self.bbox_head
+        counts = [len(boxes) for boxes in proposals]
+        if not (self._has_usual_box_head() and rcnn_test_cfg and is_usual_nms(rcnn_test_cfg) and any(counts)):
+            return super().predict_bbox(x, batch_img_metas, rpn_results_list, rcnn_test_cfg, rescale)
+        rois = bbox2roi(proposals)
+        outputs = [part.detach().split(counts) for part in head(_pool(self.bbox_roi_extractor, x, rois))]
+        logits, deltas = (pad_sequence(part, batch_first=True) for part in outputs)
+        candidates = Padded(*(part[:, : max(counts)] for part in padded(proposals)))
+        detections = detect(head.bbox_coder, candidates, logits, deltas, batch_img_metas, rcnn_test_cfg)
+        if detections is None:
+            return head.predict_by_feat(rois.split(counts), *outputs, batch_img_metas, rcnn_test_cfg, rescale)
+        if rescale:
+            for found, meta in zip(detections, batch_img_metas, strict=True):
+                found.bboxes /= upload([*meta["scale_factor"]] * 2, rois.device, rois.dtype)
+        return detections
 
     def predict_mask(
         self,
@@ -113,20 +130,27 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         )
 
     def has_usual_loss(self) -> bool:
-        head: Any = self.bbox_head if self.with_bbox else None
+        usual_masks = not self.with_mask or (
+            isinstance(self.mask_head, FCNMaskHead) and type(self.mask_head.loss_mask) is CrossEntropyLoss
+        )
+        usual_sampling = is_usual_sampling(self.bbox_assigner, self.bbox_sampler, self.train_cfg)
         return (
-            type(head) in BOX_HEADS
-            and is_usual_sampling(self.bbox_assigner, self.bbox_sampler, self.train_cfg)
+            usual_masks
+            and usual_sampling
+            and self._has_usual_box_head()
+            and not self.bbox_head.reg_decoded_bbox
+        )
+
+    def _has_usual_box_head(self) -> bool:
+        head = self.bbox_head
+        return (
+            type(head) is Shared2FCBBoxHead
             and is_usual_coder(head.bbox_coder)
             and type(head.loss_cls) is CrossEntropyLoss
             and head.with_cls
             and head.with_reg
-            and not (head.reg_decoded_bbox or self.with_shared_head)
-            and (not self.with_mask or self._has_usual_mask_loss())
+            and not self.with_shared_head
         )
-
-    def _has_usual_mask_loss(self) -> bool:
-        return isinstance(self.mask_head, FCNMaskHead) and type(self.mask_head.loss_mask) is CrossEntropyLoss
 
 
 def _pool(extractor: Any, maps: Sequence[Tensor], rois: Tensor) -> Tensor:

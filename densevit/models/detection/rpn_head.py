@@ -23,12 +23,10 @@ from densevit.models.detection.sampling import (
     pick,
     sample,
 )
+from densevit.models.detection.suppression import MOST_CANDIDATES, best_survivors, image_limits, is_usual_nms
 from densevit.ops.overlaps import survivors
 from densevit.ops.roi_align import pixel_table
-from densevit.ops.upload import upload
 from densevit.registry import MODELS
-
-MOST_CANDIDATES = 4096  # for each level; suppression on a GPU holds their square
 
 
 @MODELS.register_module()
@@ -109,7 +107,7 @@ class RPNHead(dense_heads.RPNHead):
         anchors = anchors or Anchors(self.prior_generator, cls_scores)
         logits, chosen = _best_of_each_level(cls_scores, anchors.starts, cfg["nms_pre"])
         deltas = pick(pixel_table(bbox_preds).detach().view(len(chosen), -1, 4), chosen)
-        limits = upload([[meta["img_shape"][1::-1] * 2] for meta in batch_img_metas], chosen.device)
+        limits = image_limits(batch_img_metas, chosen.device)
         boxes = decode(self.bbox_coder, anchors.boxes[chosen], deltas, limits)
         valid = (logits > -torch.inf) & (boxes[..., 2:] - boxes[..., :2] > cfg.get("min_bbox_size", -1)).all(
             2
@@ -117,14 +115,7 @@ class RPNHead(dense_heads.RPNHead):
 
         sets = (len(chosen) * len(cls_scores), -1)
         kept = survivors(boxes.view(*sets, 4), valid.view(sets), cfg["nms"]["iou_threshold"]).view_as(valid)
-        logits, best = logits.where(kept, -torch.inf).topk(min(cfg["max_per_img"], kept.shape[1]))
-        boxes, scores, labels = pick(boxes, best), logits.sigmoid(), torch.zeros_like(best)
-        return [
-            InstanceData(
-                bboxes=boxes[index, :count], scores=scores[index, :count], labels=labels[index, :count]
-            )
-            for index, count in enumerate(kept.sum(1).tolist())
-        ]
+        return best_survivors(boxes, logits.sigmoid(), torch.zeros_like(chosen), kept, cfg["max_per_img"])
 
     def has_usual_loss(self) -> bool:
         return (
@@ -139,8 +130,9 @@ class RPNHead(dense_heads.RPNHead):
         )
 
     def has_usual_proposals(self, cfg: Any) -> bool:
-        plain_nms = set(cfg["nms"]) == {"type", "iou_threshold"} and cfg["nms"]["type"] == "nms"
-        return self._has_usual_anchors() and plain_nms and 0 < cfg.get("nms_pre", -1) <= MOST_CANDIDATES
+        return (
+            self._has_usual_anchors() and is_usual_nms(cfg) and 0 < cfg.get("nms_pre", -1) <= MOST_CANDIDATES
+        )
 
     def _has_usual_anchors(self) -> bool:
         generator = self.prior_generator

@@ -12,7 +12,7 @@ from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.engine.compilation import compiled_parts
 from densevit.errors import UserError
 from densevit.models.build import build_model
-from densevit.models.detection import sampling
+from densevit.models.detection import box_head, sampling
 from densevit.ops import overlaps
 
 FEW = {
@@ -125,6 +125,21 @@ def test_detections_equal_mmdets(setting, rescale):
             assert (found.masks != expected.masks).sum() <= 1e-4 * expected.masks.sum()
 
 
+@pytest.mark.parametrize(("first", "most"), [(30, 4096), (5, 10), (4096, 4096)])
+@pytest.mark.parametrize(("threshold", "cap"), [(0.0, 25), (0.0, 500), (0.3, 500)])
+@torch.no_grad()
+def test_detections_do_not_depend_on_how_many_candidates_are_tried(monkeypatch, first, most, threshold, cap):
+    monkeypatch.setattr(box_head, "FIRST_CANDIDATES", first)
+    monkeypatch.setattr(box_head, "MOST_CANDIDATES", most)
+    results = []
+    for model in models("boxes only"):
+        model.roi_head.test_cfg.update(score_thr=threshold, max_per_img=cap)
+        model.rpn_head.test_cfg.update(nms_pre=8)  # so that the images differ in their numbers of proposals
+        results.append([image.pred_instances.to_dict() for image in model.eval().test_step(batch((0, 0)))])
+    assert len(results[1][0]["labels"]) > 5
+    assert_close(*results, rtol=1e-5, atol=1e-3)
+
+
 def test_without_detections_the_masks_are_empty():
     model = build_model(tiny_config(options={"model.test_cfg.rcnn.score_thr": 1.0})).eval()
     assert [image.pred_instances.masks.shape for image in model.test_step(batch((0,)))] == [(0, 130, 212)]
@@ -168,6 +183,9 @@ def test_a_step_waits_rarely_at_any_batch_size(monkeypatch, device):
         data = batch(counts)
         waits = count_synchronisations(lambda data=data: losses_and_gradients(ours, data), device)
         assert waits.total() <= 6, waits
+    with torch.no_grad():
+        waits = count_synchronisations(lambda: ours.eval().test_step(batch((0, 0))), device)
+    assert waits.total() <= 9, waits
 
 
 def test_heads_and_losses_trace_whole(monkeypatch):
