@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from kernels import run_interpreted
+from kernel_checks import run_interpreted
 
 
 def test_kernels_match_their_definitions_in_tritons_interpreter():

@@ -1,0 +1,67 @@
+"""One axis of a bilinear resize, inside kernels."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from densevit.ops.resampling import scale_and_offset
+
+
+def reading(source: int, target: int, align_corners: bool) -> tuple[int, int, float, float]:
+    """The arguments that describe an axis to a kernel: source, target, scale and offset."""
+    return source, target, *scale_and_offset(source, target, align_corners)
+
+
+def readers(source: int, target: int, align_corners: bool) -> tuple[float, int]:
+    """The inverse of the scale, and how many resized positions can read one source position."""
+    scale, _ = scale_and_offset(source, target, align_corners)
+    inverse = 1 / scale if scale else float(target)
+    return inverse, min(math.ceil(2 * inverse), target)
+
+
+@triton.jit
+def position(index, source, scale, offset):
+    """Where a resized position reads the source."""
+    return tl.minimum(tl.maximum(index * scale + offset, 0.0), source - 1.0)
+
+
+@triton.jit
+def neighbours(index, source, scale, offset):
+    """The source positions before and after that place, and the latter's weight."""
+    place = position(index, source, scale, offset)
+    before = place.to(tl.int32)
+    return before, tl.minimum(before + 1, source - 1), place - before
+
+
+@triton.jit
+def share(place, source_index):
+    """The weight of a source position in what is read at `place`."""
+    return tl.maximum(1.0 - tl.abs(place - source_index), 0.0)
+
+
+@triton.jit
+def first_reader(source_index, inverse, offset):
+    """The first resized position in which a source position has a share."""
+    return tl.maximum(tl.floor((source_index - 1.0 - offset) * inverse).to(tl.int32) + 1, 0)
+
+
+@triton.jit
+def sample(values, image, y, x, h, w, y_scale, y_offset, x_scale, x_offset, depth, channel, mask):
+    """[pixels, channels] in float32: the resized map at (image, y, x), from `values` [B, h, w, depth]."""
+    top, bottom, down = neighbours(y, h, y_scale, y_offset)
+    left, right, across = neighbours(x, w, x_scale, x_offset)
+    total = tl.zeros(mask.shape, tl.float32)
+    for corner in tl.static_range(4):
+        row, row_weight = (bottom, down) if corner // 2 else (top, 1.0 - down)
+        column, column_weight = (right, across) if corner % 2 else (left, 1.0 - across)
+        start = ((image * h + row) * w + column) * depth
+        loaded = tl.load(values + start[:, None] + channel[None, :], mask, other=0.0)
+        total += (row_weight * column_weight)[:, None] * loaded.to(tl.float32)
+    return total
+
+
+@triton.jit
+def locate(pixel, height, width):
+    """The image, row and column of a flat index."""
+    return pixel // width // height, (pixel // width % height).to(tl.int32), (pixel % width).to(tl.int32)

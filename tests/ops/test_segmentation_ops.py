@@ -1,0 +1,66 @@
+"""The fast torch paths of MPViT's and UperNet's operations, beside their definitions."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from kernel_checks import assert_matches_definition
+from torch.nn import functional as F
+
+from densevit.ops import backend
+from densevit.ops.depthwise import depthwise
+from densevit.ops.linear import grouped_linear, linear
+from densevit.ops.pooling import adaptive_average
+from densevit.ops.pyramid import add_enlarged
+from densevit.ops.resampling import resize_matrix
+from densevit.ops.resized_argmax import resized_argmax
+from densevit.ops.resized_cross_entropy import resized_cross_entropy
+
+small = st.tuples(st.integers(1, 20), st.integers(1, 20))
+large = st.tuples(st.integers(1, 130), st.integers(1, 130))
+
+
+def leaf(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+@given(small, large, st.booleans(), st.sampled_from([0, 1, 3, 5]))
+def test_add_enlarged(source, target, align_corners, side):
+    kernel = leaf(3, 3, side, side) if side else None
+    inputs = leaf(2, 3, *target), leaf(2, 3, *source), align_corners, kernel
+    assert_matches_definition(add_enlarged, *inputs, name="auto")
+
+
+@given(small, large, st.booleans(), st.sampled_from([1.0, 100.0]))
+def test_resized_cross_entropy(source, target, align_corners, scale):
+    logits, labels = leaf(2, 150, *source) * scale, torch.randint(150, (2, *target))
+    inputs = logits, labels, torch.rand(2, *target), align_corners
+    assert_matches_definition(resized_cross_entropy, *inputs, name="auto")
+
+
+@given(small, large, st.booleans())
+def test_resized_argmax_is_interpolate_then_argmax(source, target, align_corners):
+    logits = torch.randn(300, *source).double()
+    matrices = [
+        resize_matrix(*axis, align_corners, torch.float64) for axis in zip(source, target, strict=True)
+    ]
+    full = F.interpolate(logits[None], target, mode="bilinear", align_corners=align_corners)[0]
+    assert torch.equal(resized_argmax(logits, *matrices), full.argmax(0))
+
+
+@given(small, st.sampled_from([3, 5, 7]))
+def test_depthwise(size, side):
+    assert_matches_definition(depthwise, leaf(2, *size, 20), leaf(20, 1, side, side), leaf(20), name="auto")
+
+
+@given(small, st.integers(1, 3))
+def test_linears(size, groups):
+    x = leaf(2, *size, groups, 200)
+    assert_matches_definition(grouped_linear, x, leaf(groups * 9, 200), leaf(groups * 9), name="auto")
+    assert_matches_definition(linear, x, leaf(9, 200), leaf(9), name="auto")
+
+
+@given(small, small)
+def test_exportable_pooling_is_torchs(source, target):
+    x = torch.randn(2, 3, *source)
+    with backend.using("plain"):
+        torch.testing.assert_close(adaptive_average(x, target), F.adaptive_avg_pool2d(x, target))
