@@ -1,10 +1,13 @@
 """Tiny configs on generated data, and helpers that run the commands on them."""
 
 import json
+from itertools import chain, islice, repeat
 from pathlib import Path
 from random import Random
 
 import torch
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
 from PIL import Image
 from tiny_backbones import TINY
 from tiny_detr import TRANSFORMER
@@ -126,9 +129,15 @@ def _written(config, folder, data):
     config.auto_scale_lr.base_batch_size = 4
     config.randomness = dict(seed=0)
     for split in ("train", "val", "test"):
-        config[f"{split}_dataloader"].num_workers = 0
+        config[f"{split}_dataloader"].update(num_workers=0, persistent_workers=False)
     write_config(config, Path(folder, "tiny.py"))
     return Path(folder, "tiny.py")
+
+
+def first_batches(config, count, split="train"):
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        loader = Runner.build_dataloader(config[f"{split}_dataloader"], seed=0)
+    return list(islice(chain.from_iterable(repeat(loader)), count))
 
 
 def arguments(command, config, work, *flags, **options):

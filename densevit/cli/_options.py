@@ -57,20 +57,7 @@ def add_device(parser: ArgumentParser) -> None:
     )
 
 
-def add_run(parser: ArgumentParser) -> None:
-    """What `train` and `test` have in common, which `run_config_from` reads."""
-    add_config(parser)
-    add_device(parser)
-    parser.add_argument(
-        "--work-dir", metavar="DIR", help="for the results (default: work_dirs/<config name>)"
-    )
-    parser.add_argument(
-        "--amp",
-        action="store_const",
-        dest="precision",
-        const="mixed",
-        help="mixed precision: bf16, or fp16 on a GPU without it",
-    )
+def add_acceleration(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compile",
         nargs="?",
@@ -84,6 +71,23 @@ def add_run(parser: ArgumentParser) -> None:
         choices=["auto", "plain", "triton"],
         default="auto",
         help="the operations' fast torch paths, their plain definitions, or Triton kernels",
+    )
+
+
+def add_run(parser: ArgumentParser) -> None:
+    """What `train` and `test` have in common, which `run_config_from` reads."""
+    add_config(parser)
+    add_device(parser)
+    add_acceleration(parser)
+    parser.add_argument(
+        "--work-dir", metavar="DIR", help="for the results (default: work_dirs/<config name>)"
+    )
+    parser.add_argument(
+        "--amp",
+        action="store_const",
+        dest="precision",
+        const="mixed",
+        help="mixed precision: bf16, or fp16 on a GPU without it",
     )
     parser.add_argument(
         "--launcher",

@@ -37,7 +37,7 @@ def set_pretrained(config: Config, source: str) -> None:
     for part in dicts_in(config.model):
         part.pop("pretrained", None)
         if is_pretrained(part.get("init_cfg")):
-            part["init_cfg"] = None
+            del part["init_cfg"]
     config.load_from = None if source.lower() == "none" else source
 
 
@@ -78,7 +78,7 @@ def add_confusion_matrix(config: Config) -> None:
 
 
 def is_pretrained(init_cfg: Any) -> bool:
-    return isinstance(init_cfg, dict) and init_cfg.get("type") == "Pretrained"
+    return isinstance(init_cfg, dict) and "checkpoint" in init_cfg  # mmdet's PVT configs give no type
 
 
 def datasets_in(loader: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from mmengine import Config
 
+from densevit.errors import UserError
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -40,10 +42,19 @@ def recipe_total(config: Config) -> int | None:
 
 
 def plan_batch(config: Config, processes: int) -> BatchPlan:
-    size = config.train_dataloader.get("batch_size", 1)
+    size = require_count("train_dataloader.batch_size", config.train_dataloader.get("batch_size", 1))
     total = recipe_total(config)
     if total is None:
-        return BatchPlan(size, config.optim_wrapper.get("accumulative_counts", 1), processes)
+        passes = config.optim_wrapper.get("accumulative_counts", 1)
+        return BatchPlan(size, require_count("optim_wrapper.accumulative_counts", passes), processes)
+    total = require_count("auto_scale_lr.base_batch_size", total)
     if size <= total < size * processes and total % processes == 0:
         size = total // processes
     return BatchPlan(size, max(1, round(total / (size * processes))), processes)
+
+
+def require_count(key: str, value: object) -> int:
+    """`value` as an int, for a config's key that counts something."""
+    if not isinstance(value, int | float) or value < 1 or value % 1:
+        raise UserError(f"{key} must be a whole number of 1 or more, not {value!r}.")
+    return int(value)

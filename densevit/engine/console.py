@@ -5,7 +5,8 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from typing import Any
 from uuid import uuid4
 
@@ -32,11 +33,29 @@ def warn(message: str) -> None:
     print_log(f"Warning: {message}", "current", logging.WARNING)
 
 
+def log_to_file(message: str, level: int = logging.INFO) -> None:
+    MMLogger.get_current_instance().log(level, message, extra={"file_only": True})
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Sends even our own messages, bar warnings, and whatever is printed to the log file."""
+    console = MMLogger.get_current_instance().handlers[0]
+    level = console.level
+    console.setLevel(max(level, logging.WARNING))
+    try:
+        with redirect_stdout(StringIO()) as printed:
+            yield
+    finally:
+        console.setLevel(level)
+    if text := printed.getvalue():
+        log_to_file(text)
+
+
 @contextmanager
 def warnings_logged() -> Iterator[None]:
     def log(message: Warning | str, category: type, file: str, line: int, *unused: Any) -> None:
-        text = warnings.formatwarning(message, category, file, line, line="").strip()
-        MMLogger.get_current_instance().warning(text, extra={"file_only": True})
+        log_to_file(warnings.formatwarning(message, category, file, line, line="").strip(), logging.WARNING)
 
     with warnings.catch_warnings():
         warnings.showwarning = log  # type: ignore[assignment]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from mmengine.runner import BaseLoop
 
+from densevit.engine.console import muted
 from densevit.engine.device import autocast, send
 from densevit.engine.loading import Batch, count_workers, opened, with_workers
 from densevit.engine.progress import Pace
@@ -47,7 +48,8 @@ class Evaluation(BaseLoop):
                     pace.say(f"{mode} batch")
         torch.backends.cudnn.benchmark = searches
         # The sampler repeats a few images so that all processes get as many; this drops the repeats.
-        metrics = self.evaluator.evaluate(len(self.dataloader.dataset))
+        with muted():
+            metrics = self.evaluator.evaluate(len(self.dataloader.dataset))
         runner.call_hook(f"after_{mode}_epoch", metrics=metrics)
         runner.call_hook(f"after_{mode}")
         return metrics

@@ -1,6 +1,7 @@
 """A run's losses and scores by step, as history.json and curves.png."""
 
 import json
+import re
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class History:
         panels = [
             ("Training loss", self.train, losses),
             ("Learning rate", self.train, ["lr"]),
-            ("Validation", self.val, _names(self.val)),
+            ("Validation", self.val, list(filter(is_headline, _names(self.val)))),
         ]
         panels = [panel for panel in panels if panel[1]]
         figure = Figure(figsize=(5 * max(len(panels), 1), 4), layout="constrained")
@@ -60,6 +61,11 @@ def scalars(metrics: dict[str, Any]) -> Row:
         for name, value in plain(metrics).items()
         if isinstance(value, int | float) and isfinite(value)
     }
+
+
+def is_headline(metric: str) -> bool:
+    """Not COCO's recalls, nor its scores by object size."""
+    return not re.search(r"AR(_[sml])?@|_[sml]$", metric)
 
 
 def _names(rows: list[Row]) -> list[str]:

@@ -55,7 +55,7 @@ class StepLoader:
     ) -> None:
         self.dataset = source.dataset
         self.plan = plan
-        self.order = order_for(source.batch_sampler, source.dataset, plan, rank, seed)
+        self.order = order_for(source, plan, rank, seed)
         self.batches = SeededBatches(source.dataset, source.collate_fn, seed)
         self.keys = (
             (first_step * plan.total + (number * plan.processes + rank) * plan.size, indices)

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from mmengine.logging import print_log
 from mmengine.runner import BaseLoop
 from mmengine.runner.utils import calc_dynamic_intervals
 
-from densevit.engine.history import History, scalars
+from densevit.engine.batch_plan import require_count
+from densevit.engine.history import History, is_headline, scalars
 from densevit.engine.loading import Batch, StepLoader
 from densevit.engine.monitor import Monitor
 from densevit.engine.progress import describe
@@ -31,26 +32,15 @@ class TrainLoop(BaseLoop):
     def __init__(self, runner: "Runner", loader: StepLoader, step: TrainStep, first_step: int) -> None:
         super().__init__(runner, loader)
         options = runner.cfg.train_cfg
-        kind = options.get("type") or (
-            "EpochBasedTrainLoop" if options.get("by_epoch") else "IterBasedTrainLoop"
-        )
-        if kind not in ("EpochBasedTrainLoop", "IterBasedTrainLoop"):
-            raise UserError(
-                f"train_cfg has the custom loop {kind}. Run this config with mmengine's own Runner."
-            )
-        self.by_epoch = kind == "EpochBasedTrainLoop"
-        length, other = ("max_epochs", "max_iters") if self.by_epoch else ("max_iters", "max_epochs")
-        if other in options or not options.get(length, 0) >= 1:
-            raise UserError(
-                f"This schedule's length is train_cfg.{length}. Set it to 1 or more, and not {other}."
-            )
-        self.max_epochs = int(options.get("max_epochs", 1))
-        self.max_iters = self.max_epochs * len(loader) if self.by_epoch else int(options.max_iters)
+        self.by_epoch, length = _length(options)
+        self.max_epochs = length if self.by_epoch else 1
+        self.max_iters = length * len(loader) if self.by_epoch else length
         self.epoch_length = len(loader) if self.by_epoch else self.max_iters
         self.iter = first_step
         self.epoch = first_step // self.epoch_length if self.by_epoch else 0
         self.val_begin = options.get("val_begin", 1)
-        self.val_interval = options.get("val_interval", 1 if self.by_epoch else 1000)
+        interval = options.get("val_interval", 1 if self.by_epoch else 1000)
+        self.val_interval = require_count("train_cfg.val_interval", interval)
         self.stop_training = False  # for hooks that stop early
         self.step = step
         self.history = History()
@@ -128,14 +118,28 @@ class TrainLoop(BaseLoop):
         with self.stop.immediate():
             scores = scalars(runner.val_loop.run())
         runner.model.train()
-        print_log(f"Validation after step {self.iter}: {describe(scores)}", "current")
+        headline = {name: score for name, score in scores.items() if is_headline(name)}
+        print_log(f"Validation after step {self.iter}: {describe(headline)}", "current")
         runner.visualizer.add_scalars(scores, step=self.iter)
         self.saver.keep_best(scores)
         self.history.val.append(dict(scores, step=self.iter))
         if self.iter < self.max_iters:
             self._record()
+        self.monitor.pace.mark()
 
     def _record(self) -> None:
         if self.runner.rank == 0:
             self.history.write(self.runner.folder.path)
             self.history.draw(self.runner.folder.path)
+
+
+def _length(options: Mapping[str, Any]) -> tuple[bool, int]:
+    """Whether `train_cfg` counts epochs, and how many epochs or steps."""
+    kind = options.get("type") or ("EpochBasedTrainLoop" if options.get("by_epoch") else "IterBasedTrainLoop")
+    if kind not in ("EpochBasedTrainLoop", "IterBasedTrainLoop"):
+        raise UserError(f"train_cfg has the custom loop {kind}. Run this config with mmengine's own Runner.")
+    by_epoch = kind == "EpochBasedTrainLoop"
+    key, other = ("max_epochs", "max_iters") if by_epoch else ("max_iters", "max_epochs")
+    if other in options:
+        raise UserError(f"This schedule's length is train_cfg.{key}. Set that in place of {other}.")
+    return by_epoch, require_count(f"train_cfg.{key}", options.get(key))

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING
 
 import torch
-from mmengine.logging import MMLogger
 from torch import Tensor, distributed
 
-from densevit.engine.console import warn
+from densevit.engine.console import log_to_file, warn
 from densevit.engine.history import scalars
 from densevit.engine.progress import LONGEST_SILENCE, Means, Pace, describe
 from densevit.engine.readout import Readout
@@ -76,9 +75,11 @@ class Monitor:
     def _log(self) -> None:
         runner, step = self.loop.runner, self.pace.done
         row = scalars(self.means.take()) | {"lr": self._rate()}
+        if row["lr"] == 0 and step < self.pace.total:
+            warn("The learning rate is 0, so nothing is learnt. Check param_scheduler against train_cfg.")
         self.loop.history.train.append(dict(row, step=step))
         runner.visualizer.add_scalars(row, step=step)
-        MMLogger.get_current_instance().info(f"step {step}  {describe(row)}", extra={"file_only": True})
+        log_to_file(f"step {step}  {describe(row)}")
         runner.message_hub.log_scalars.clear()  # each update copies a scalar's whole past
 
     def _rate(self) -> float:

@@ -4,18 +4,20 @@ import random
 from collections.abc import Iterator
 from functools import cache
 from itertools import count, islice
-from math import ceil
+from math import ceil, floor
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine.dataset import DefaultSampler, InfiniteSampler
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from densevit.engine.batch_plan import BatchPlan
 
 # What a seed is for, so that no two uses share one.
 ORDER, SAMPLE, PASS = range(3)
+# What SharedOrder stands in for.
+_SAMPLERS = ("DefaultSampler", "InfiniteSampler", "RepeatedSampler")
+_BATCH_SAMPLERS = ("BatchSampler", "AspectRatioBatchSampler")
 
 
 def seed_for(*position: int) -> int:
@@ -29,17 +31,11 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def order_for(
-    batch_sampler: Any, dataset: Any, plan: BatchPlan, rank: int, seed: int
-) -> "SharedOrder | SamplerOrder":
-    """The order that the config's samplers ask for."""
-    by_shape = type(batch_sampler).__name__ == "AspectRatioBatchSampler"
-    if (by_shape or type(batch_sampler) is BatchSampler) and type(batch_sampler.sampler) in (
-        DefaultSampler,
-        InfiniteSampler,
-    ):
-        shuffle = batch_sampler.sampler.shuffle
-        return SharedOrder(dataset, plan, rank, seed, shuffle, by_shape, batch_sampler.drop_last)
+def order_for(source: DataLoader, plan: BatchPlan, rank: int, seed: int) -> "SharedOrder | SamplerOrder":
+    """The order that the samplers of a config's loader ask for."""
+    batch_sampler: Any = source.batch_sampler
+    if type(batch_sampler).__name__ in _BATCH_SAMPLERS and type(batch_sampler.sampler).__name__ in _SAMPLERS:
+        return SharedOrder(batch_sampler, plan, rank, seed)
     return SamplerOrder(batch_sampler, plan)
 
 
@@ -50,31 +46,23 @@ class SharedOrder:
     An epoch's last step is filled up from the epoch's first samples, so every batch is whole.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        plan: BatchPlan,
-        rank: int,
-        seed: int,
-        shuffle: bool,
-        by_shape: bool,
-        drop_last: bool,
-    ) -> None:
-        self.samples = len(dataset)
+    def __init__(self, batch_sampler: Any, plan: BatchPlan, rank: int, seed: int) -> None:
+        sampler = batch_sampler.sampler
+        self.samples = len(sampler.dataset)
+        self.shuffle = sampler.shuffle
+        self.repeats = getattr(sampler, "repeats", 1)
         self.plan = plan
         self.rank = rank
         self.seed = seed
-        self.shuffle = shuffle
-        self.steps_per_epoch = max(
-            1, self.samples // plan.total if drop_last else ceil(self.samples / plan.total)
-        )
+        rounding = floor if batch_sampler.drop_last else ceil
+        self.steps_per_epoch = max(1, rounding(self.samples / plan.total))
 
         @cache
         def is_upright(index: int) -> bool:
-            info = dataset.get_data_info(index)
+            info = sampler.dataset.get_data_info(index)
             return info["width"] < info["height"]
 
-        self.group_of = is_upright if by_shape else lambda index: False
+        self.group_of = (lambda index: False) if type(batch_sampler) is BatchSampler else is_upright
 
     def batches(self, step: int) -> Iterator[list[int]]:
         """This process's batches from `step` on, without end."""
@@ -89,7 +77,7 @@ class SharedOrder:
         if self.shuffle:
             np.random.default_rng(seed_for(self.seed, ORDER, epoch)).shuffle(indices)
         groups: tuple[list[int], list[int]] = ([], [])
-        for index in np.resize(indices, self.steps_per_epoch * self.plan.total).tolist():
+        for index in np.resize(indices.repeat(self.repeats), self.steps_per_epoch * self.plan.total).tolist():
             group = groups[self.group_of(index)]
             group.append(index)
             if len(group) == self.plan.size:

@@ -12,27 +12,34 @@ LONGEST_SILENCE = 60
 
 
 class Pace:
-    """Counts up to `total`. The first unit is left out of the estimate: it pays for start-up."""
+    """Counts up to `total`."""
 
     def __init__(self, done: int, total: int) -> None:
-        self.done = self.base = self.start = done
+        self.done = self.start = done
         self.total = total
-        self.since = self.spoke = time.monotonic()
+        self.mark()
+        self.first_ended = self.marked_at
+
+    def mark(self) -> None:
+        """The speed that `say` gives next counts from here."""
+        self.marked, self.marked_at = self.done, time.monotonic()
 
     def advance(self) -> None:
         self.done += 1
-        if self.done == self.start + 2:
-            self.base, self.since = self.start + 1, self.ticked
-        self.ticked: float = time.monotonic()
+        if self.done == self.start + 1:
+            self.first_ended = time.monotonic()
 
     def is_silent_for(self, seconds: float) -> bool:
-        return time.monotonic() - self.spoke > seconds
+        return time.monotonic() - self.marked_at > seconds
 
     def say(self, unit: str, details: str = "") -> None:
-        self.spoke = time.monotonic()
-        each = (self.spoke - self.since) / (self.done - self.base)
-        left = timedelta(seconds=round(each * (self.total - self.done)))
-        print_log(f"{unit} {self.done}/{self.total}  {details}{each:.2f} s each  {left} left", "current")
+        """The time left counts validation in, and the first unit out: that one pays for start-up."""
+        now, later = time.monotonic(), self.done - self.start - 1
+        recent = (now - self.marked_at) / (self.done - self.marked)
+        average = (now - self.first_ended) / later if later else recent
+        left = timedelta(seconds=round(average * (self.total - self.done)))
+        print_log(f"{unit} {self.done}/{self.total}  {details}{recent:.2f} s each  {left} left", "current")
+        self.mark()
 
 
 class Means:

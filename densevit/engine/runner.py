@@ -1,6 +1,9 @@
 """mmengine's Runner on a chosen device, with a quiet console. Training and testing build on it."""
 
 import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +17,7 @@ from torch import nn
 
 from densevit.configure.writing import config_text
 from densevit.engine.compilation import compile_model
-from densevit.engine.console import quiet_logger, unique
+from densevit.engine.console import log_to_file, muted, quiet_logger, unique
 from densevit.engine.device import place
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.graphs import replay_as_graphs
@@ -24,6 +27,16 @@ from densevit.errors import UserError
 # The loops do the work of these default hooks, and read their settings.
 _REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
 _PASSED_ON = ("auto_scale_lr", "custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
+
+
+@contextmanager
+def building(part: str) -> Iterator[None]:
+    """What a constructor raises here comes from the config: a misspelt type or key, or a wrong value."""
+    try:
+        yield
+    except (AssertionError, KeyError, TypeError, ValueError, OSError, ImportError) as error:
+        log_to_file(traceback.format_exc())
+        raise UserError(f"Could not build the config's {part}: {type(error).__name__}: {error}") from error
 
 
 class Runner(mmengine.runner.Runner):
@@ -65,10 +78,8 @@ class Runner(mmengine.runner.Runner):
         return quiet_logger(self.experiment_name, log_level=log_level, log_file=str(path), file_mode="a")
 
     def build_model(self, model: dict[str, Any]) -> nn.Module:
-        try:
+        with building("model"):
             return super().build_model(model)
-        except (AssertionError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"Could not build the config's model: {type(error).__name__}: {error}") from error
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         """Places the model. SyncBN needs several processes and GPUs; otherwise it is plain BatchNorm."""
@@ -92,13 +103,18 @@ class Runner(mmengine.runner.Runner):
             )
         self.model = MMDistributedDataParallel(self.model, **options)
 
+    def register_hooks(self, *hooks: Any) -> None:  # type: ignore[override]
+        with building("hooks"):
+            super().register_hooks(*hooks)
+
     def build_evaluation(self, mode: str, precision: str) -> Evaluation:
         kind = (self.cfg.get(f"{mode}_cfg") or {}).get("type")
         if kind not in (None, "ValLoop", "TestLoop"):
             raise UserError(
                 f"{mode}_cfg has the custom loop {kind}. Run this config with mmengine's own Runner."
             )
-        return Evaluation(self, mode, precision)
+        with building(f"{mode}_dataloader or {mode}_evaluator"), muted():
+            return Evaluation(self, mode, precision)
 
     def compile(self, model: nn.Module, how: str, varying_sizes: bool, training: bool) -> None:
         if how == "graphs" and varying_sizes:

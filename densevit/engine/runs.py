@@ -19,10 +19,9 @@ from densevit.checkpoints.reading import Source
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
 from densevit.engine.console import quiet_logger, warnings_logged
-from densevit.engine.device import choose_precision
 from densevit.engine.distributed import find_launcher, process_group
 from densevit.engine.history import scalars
-from densevit.engine.progress import describe
+from densevit.engine.precision import precision_for
 from densevit.engine.resuming import Resumption
 from densevit.engine.runner import Runner
 from densevit.engine.trainer import Trainer
@@ -34,16 +33,8 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
     """Returns the last checkpoint."""
     _require(config, "train_dataloader", "train_cfg", "optim_wrapper")
     with _session(config, device) as chosen:
-        notes = check_config(
-            config, [split for split in ("train", "val") if config.get(f"{split}_dataloader")]
-        )
-        if (
-            precision == "auto"
-            and chosen.type == "cuda"
-            and config.optim_wrapper.get("type") == "AmpOptimWrapper"
-        ):
-            precision = "fp16" if config.optim_wrapper.get("dtype") == "float16" else "mixed"
-        precision = choose_precision(precision, chosen, training=True)
+        splits = ["train", "val"] if config.get("val_dataloader") else ["train"]
+        notes = check_config(config, splits)
         with WorkFolder(config.work_dir).claimed() if is_main_process() else nullcontext():
             barrier()
             resumed = Resumption.find(config)
@@ -67,7 +58,8 @@ def test(
             print_log(note, "current")
         model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
         checkpoint = load_model(model, weights)
-        runner._test_loop = loop = runner.build_evaluation("test", choose_precision(precision, chosen))
+        precision = precision_for(model, config, precision, chosen, training=False)
+        runner._test_loop = loop = runner.build_evaluation("test", precision)
         check_classes(checkpoint, weights, loop.evaluator.dataset_meta.get("classes"))
         del checkpoint
         runner.compile(model, compilation, varying_sizes=task_of(config) != "classification", training=False)
@@ -80,8 +72,9 @@ def test(
         if is_main_process():
             with replacing(path) as file:
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
-        print_log(describe(scalars(metrics)), "current")
-        print_log(f"Wrote {path}. Any further tables are in {runner.logger.log_file}", "current")
+        for name, score in scalars(metrics).items():
+            print_log(f"{name:24} {score:.4g}", "current")
+        print_log(f"Wrote {path}. Any scores by class are in {runner.logger.log_file}", "current")
         return metrics
 
 

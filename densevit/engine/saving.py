@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mmengine.logging import print_log
 
 from densevit.checkpoints.format import write_checkpoint
+from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import read_checkpoint
 from densevit.engine.console import warn
 from densevit.engine.optimizer import optimizer_state
@@ -83,6 +84,7 @@ class Saver:
         meta = dict(
             cfg=runner.config_text,
             dataset_meta=getattr(loop.dataloader.dataset, "metainfo", {}),
+            normalisation=normalisation_of(loop.step.model),
             seed=runner.seed,
             iter=loop.iter,
             epoch=loop.epoch,

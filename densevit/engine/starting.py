@@ -1,10 +1,13 @@
 """A new run's first weights. Every file is read without running its code, and must fill what it is for."""
 
+import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine import ConfigDict
 from mmengine.logging import print_log
 from torch import nn
 
@@ -49,9 +52,9 @@ class _HostLoad:
         self.module = module
         self.source = module.init_cfg["checkpoint"]
         self.unfilled = {name: p.shape for name, p in module.named_parameters() if p.ndim > 1}
-        self.count = len(self.unfilled)
+        self.layers = set(self.unfilled)
         torch.save({"state_dict": weights_in(read_checkpoint(self.source))}, copy)
-        module.init_cfg = dict(module.init_cfg, checkpoint=str(copy))
+        module.init_cfg = ConfigDict(module.init_cfg, checkpoint=str(copy))
         self.hook = module.register_load_state_dict_pre_hook(self._watch)
 
     def _watch(self, module: nn.Module, state: State, prefix: str, *unused: Any) -> None:
@@ -61,13 +64,18 @@ class _HostLoad:
 
     def verify(self) -> None:
         self.hook.remove()
-        name, filled = type(self.module).__name__, self.count - len(self.unfilled)
-        # Plug-ins, such as deformable offsets or context blocks, rightly stay new.
-        if filled <= self.count / 2:
+        name, unfilled = type(self.module).__name__, self.unfilled.keys()
+        filled = self.layers - unfilled
+        # A plug-in, such as a deformable offset, rightly stays new. A layer like those in the file does not.
+        if len(filled) <= len(unfilled) or _kinds(filled) & _kinds(unfilled):
             raise UserError(
-                f"The weights in {self.source} do not fit {name}: {len(self.unfilled)} of {self.count} "
-                f"layers would stay unfilled, such as {next(iter(self.unfilled), None)}. Check the file."
+                f"The weights in {self.source} do not fit {name}: {len(unfilled)} of {len(self.layers)} "
+                f"layers would stay unfilled, such as {min(unfilled)}. Check the file."
             )
-        print_log(f"Loaded {filled} of {self.count} layers of {name} from {self.source}.", "current")
+        print_log(f"Loaded {len(filled)} layers of {name} from {self.source}.", "current")
         if self.unfilled:
             warn(f"{len(self.unfilled)} layers of {name} start new, such as {next(iter(self.unfilled))}.")
+
+
+def _kinds(names: Iterable[str]) -> set[str]:
+    return {re.sub(r"\d+", "", name) for name in names}

@@ -12,20 +12,21 @@ from mmengine.logging import print_log
 
 from densevit.configure.loading import task_of
 from densevit.engine.batch_plan import BatchPlan, plan_batch, recipe_total
-from densevit.engine.console import warn
+from densevit.engine.console import muted, warn
 from densevit.engine.headroom import batches_that_fit
 from densevit.engine.loading import StepLoader, count_workers, with_workers
 from densevit.engine.loop import TrainLoop
 from densevit.engine.order import SharedOrder
+from densevit.engine.precision import precision_for
 from densevit.engine.resuming import Resumption
-from densevit.engine.runner import Runner
+from densevit.engine.runner import Runner, building
 from densevit.engine.starting import initialise
 from densevit.engine.step import TrainStep
 from densevit.errors import UserError
 
 
 class Trainer(Runner):
-    """`precision` comes from `choose_precision`, and `compilation` is "off", "blocks" or "graphs"."""
+    """`precision` is as for `choose_precision`, and `compilation` is "off", "blocks" or "graphs"."""
 
     def __init__(
         self,
@@ -38,25 +39,27 @@ class Trainer(Runner):
         self.fixed_size = task_of(config) != "detection"
         torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
         super().__init__(config, device, resumed.meta["seed"] if resumed else None)
-        self.precision = precision
+        self.precision = precision_for(self.model, config, precision, device, training=True)
         self.compilation = compilation
         self.resumed = resumed
+        self.first_step = resumed.step if resumed else 0
         self._resume = resumed is not None  # hooks read this
 
     def train(self) -> torch.nn.Module:
         config, resumed = self.cfg, self.resumed
         plan = plan_batch(config, self.world_size)
         if not resumed:
-            initialise(self.model, config.get("load_from"))
+            with building("starting weights"):
+                initialise(self.model, config.get("load_from"))
         if self.distributed:
             self.distribute()
-        step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
+        with building("optim_wrapper"):
+            step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
         self.optim_wrapper = step.optim_wrapper
-        self._train_loop = loop = TrainLoop(
-            self, self._build_loader(plan, step), step, resumed.step if resumed else 0
-        )
+        self._train_loop = loop = TrainLoop(self, self._build_loader(plan, step), step, self.first_step)
         if config.get("param_scheduler"):
-            self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
+            with building("param_scheduler"):
+                self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
         if config.get("val_dataloader"):
             self._val_loop = self.build_evaluation("val", "fp32")
         self.call_hook("before_run")
@@ -83,7 +86,10 @@ class Trainer(Runner):
     def _build_loader(self, plan: BatchPlan, step: TrainStep) -> StepLoader:
         options = self.cfg.train_dataloader
         workers = count_workers(options.get("num_workers", 0), plan.passes, self.device)
-        source = self.build_dataloader(dict(with_workers(options, workers), batch_size=plan.size), self.seed)
+        with building("train_dataloader"), muted():
+            source = self.build_dataloader(
+                dict(with_workers(options, workers), batch_size=plan.size), self.seed
+            )
         if len(source.dataset) == 0:
             raise UserError(
                 "The training set is empty. Check its paths and filter_cfg with `densevit check`."
@@ -91,17 +97,13 @@ class Trainer(Runner):
         self.visualizer.dataset_meta = getattr(source.dataset, "metainfo", {})
 
         def loader_for(plan: BatchPlan) -> StepLoader:
-            return StepLoader(
-                source, plan, self.rank, self.seed, self.resumed.step if self.resumed else 0, self.device
-            )
+            return StepLoader(source, plan, self.rank, self.seed, self.first_step, self.device)
 
         if recipe_total(self.cfg) is None or not isinstance(loader_for(plan).order, SharedOrder):
             return loader_for(plan)
-        if self.resumed and (self.resumed.plan.total, self.resumed.plan.processes) == (
-            plan.total,
-            plan.processes,
-        ):
-            return loader_for(self.resumed.plan)
+        earlier = self.resumed.plan if self.resumed else None
+        if earlier and earlier.total == plan.total and earlier.processes == plan.processes:
+            return loader_for(earlier)
         # Segmentation recipes normalise over the whole batch, and their crops take a known amount of memory.
         if plan.passes > 1 and task_of(self.cfg) == "segmentation" and self.device.type == "cuda":
             with closing(loader_for(plan).take(1)) as steps:

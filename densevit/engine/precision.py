@@ -1,0 +1,35 @@
+"""A run's precision, given what its config asks for and what its model can bear."""
+
+import torch
+from mmengine import Config
+from mmengine.logging import print_log
+from torch import nn
+
+from densevit.engine.console import warn
+from densevit.engine.device import choose_precision
+
+# These hold anchors or RoIs in the features' type, and near x = 1000 bf16 has steps of 4 pixels.
+_ROUNDING_BOXES = ("mmdet.models.dense_heads", "mmdet.models.roi_heads.roi_extractors")
+
+
+def precision_for(model: nn.Module, config: Config, name: str, device: torch.device, training: bool) -> str:
+    """`name` is as for `choose_precision`."""
+    optim_wrapper = config.get("optim_wrapper") or {}
+    if (
+        name == "auto"
+        and training
+        and device.type == "cuda"
+        and optim_wrapper.get("type") == "AmpOptimWrapper"
+    ):
+        name = "fp16" if optim_wrapper.get("dtype") == "float16" else "mixed"
+    precision = choose_precision(name, device, training)
+    rounding = [type(part) for part in model.modules() if type(part).__module__.startswith(_ROUNDING_BOXES)]
+    if precision != "bf16" or not rounding:
+        return precision
+    fault = f"mmdet's {rounding[0].__name__} rounds boxes by several pixels in bf16"
+    if name == "bf16":
+        warn(f"{fault}. Use --precision fp16.")
+        return precision
+    precision = "fp16" if name == "mixed" else "fp32"
+    print_log(f"{fault}, so this run uses {precision}.", "current")
+    return precision

@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+import torch
+from real_processes import with_hook
+from tiny_runs import assert_same_run, history, names_in, newest, train
+
+
+def learning(work):
+    return [(row["step"], row["loss"], row["lr"]) for row in history(work)["train"]]
+
+
+def test_two_and_two_steps_equal_four(upernet, finished, tmp_path):
+    train(upernet, tmp_path, "--resume", train_cfg__max_iters=2)
+    other_seed = dict(randomness__seed=None, train_dataloader__num_workers=2)
+    assert_same_run(train(upernet, tmp_path, "--resume", **other_seed), newest(finished))
+    assert learning(tmp_path) == learning(finished)
+
+
+def test_another_seed_gives_another_run(upernet, finished, tmp_path):
+    with pytest.raises(AssertionError, match="not equal"):
+        assert_same_run(train(upernet, tmp_path, randomness__seed=1), newest(finished))
+
+
+@pytest.mark.parametrize(("model", "step"), [("mask_rcnn", 2), ("detr", 3)])
+def test_an_epoch_schedule_resumes_inside_and_between_epochs(request, tmp_path, model, step):
+    config = request.getfixturevalue(model)
+    whole = train(config, tmp_path / "whole", default_hooks__checkpoint__interval=step)
+    resumed = train(config, tmp_path / "resumed", "--resume", tmp_path / "whole" / f"iter_{step}.pth")
+    assert_same_run(resumed, whole)
+    assert learning(tmp_path / "resumed") == learning(tmp_path / "whole")
+    assert history(tmp_path / "resumed")["val"] == history(tmp_path / "whole")["val"]
+    rates = [rate / 1e-4 for *_, rate in learning(tmp_path / "whole")]
+    assert rates == pytest.approx([0.1, 0.325, 0.55, 0.0775, 0.1, 0.1])
+    assert (whole["meta"]["epoch"], whole["meta"]["iter"]) == (2, 6)
+    with pytest.raises(SystemExit, match=r"An epoch had 3 steps of 4 images and now has 5 of 2"):
+        train(config, tmp_path / "whole", "--resume", train_dataloader__batch_size=2)
+
+
+def test_a_weight_average_and_the_loss_scale_resume_too(upernet, tmp_path):
+    config = with_hook(upernet, tmp_path, type="EMAHook", momentum=0.3)
+    flags, options = (
+        ["--precision", "fp16"],
+        dict(train_cfg__max_iters=3, default_hooks__checkpoint__interval=2),
+    )
+    whole = train(config, tmp_path / "whole", *flags, **options)
+    resumed = train(
+        config, tmp_path / "resumed", *flags, "--resume", tmp_path / "whole/iter_2.pth", **options
+    )
+    assert_same_run(resumed, whole)
+    assert resumed["loss_scaler"] == whole["loss_scaler"] != {}
+    torch.testing.assert_close(resumed["ema_state_dict"], whole["ema_state_dict"], rtol=0, atol=0)
+
+
+def test_a_lengthened_schedule_takes_effect(upernet, tmp_path):
+    train(upernet, tmp_path, train_cfg__max_iters=2, param_scheduler__1__begin=0, param_scheduler__1__end=2)
+    train(upernet, tmp_path, "--resume")
+    assert learning(tmp_path)[-1][2] == pytest.approx(1e-2)
+
+
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(upernet, finished, tmp_path, capsys):
+    work = shutil.copytree(finished, tmp_path / "work")
+    (work / "iter_4.pth").write_bytes((work / "iter_4.pth").read_bytes()[:1000])
+    assert_same_run(train(upernet, work, "--resume"), newest(finished))
+    assert "iter_4.pth is cut off" in capsys.readouterr().out
+
+
+def test_resuming_a_finished_run_changes_nothing(upernet, finished, tmp_path):
+    work = shutil.copytree(finished, tmp_path / "work")
+    train(upernet, work, "--resume")
+    assert names_in(work) == names_in(finished)
+    assert history(work) == history(finished)
+
+
+def test_resuming_an_older_checkpoint_keeps_the_later_ones(upernet, finished, tmp_path):
+    work = shutil.copytree(finished, tmp_path / "work")
+    train(upernet, work, "--resume", work / "iter_3.pth", optim_wrapper__optimizer__lr=0.5)
+    (earlier,) = work.glob("earlier_*")
+    assert (earlier / "iter_4.pth").read_bytes() == (finished / "iter_4.pth").read_bytes()
+    assert [step for step, *_ in learning(work)] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        ("best.pth", {}, "cannot be resumed.*--pretrained"),
+        ("iter_9.pth", {}, "no weights file"),
+        ("iter_2.pth", {"model.decode_head.channels": 16}, "another size"),
+        ("iter_2.pth", {"optim_wrapper.optimizer.type": "Adam"}, "trained with AdamW"),
+    ],
+)
+def test_what_cannot_be_resumed_is_named(upernet, finished, tmp_path, file, options, message):
+    with pytest.raises(SystemExit, match=message):
+        train(upernet, tmp_path, "--resume", finished / file, **options)

@@ -1,0 +1,136 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from mmengine.optim import build_optim_wrapper
+from mmseg.models import SegDataPreProcessor
+from tiny_runs import first_batches, history, names_in, train
+
+from densevit.benchmark.synchronisations import count_synchronisations
+from densevit.configure.loading import load_config
+from densevit.engine import headroom, monitor
+from densevit.engine.device import map_tensors, place
+from densevit.engine.loading import Batch
+from densevit.engine.readout import Readout
+from densevit.engine.step import TrainStep
+from densevit.models.build import build_model
+
+ADAMW = dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.5, eps=1e-3), clip_grad=dict(max_norm=0.05))
+SGD = dict(optimizer=dict(type="SGD", lr=0.01, momentum=0.9), clip_grad=dict(type="value", clip_value=0.01))
+GROUPS = dict(paramwise_cfg=dict(norm_decay_mult=0.0, custom_keys=dict(backbone=dict(lr_mult=0.1))))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NO_CHANCE = {
+    "model.backbone.drop_path_rate": 0.0,
+    "model.decode_head.dropout_ratio": 0.0,
+    "model.auxiliary_head.dropout_ratio": 0.0,
+}
+
+
+def everything(step):
+    return deepcopy((step.model.state_dict(), step.optimizer.state_dict()["state"]))
+
+
+@pytest.mark.parametrize("optimizer", [ADAMW | GROUPS, SGD], ids=["adamw", "sgd"])
+def test_steps_equal_mmengines(upernet, optimizer):
+    config = load_config(upernet, NO_CHANCE)
+    theirs = build_model(config)
+    ours = TrainStep(place(deepcopy(theirs), torch.device("cpu")), optimizer, "fp32")
+    wrapper = build_optim_wrapper(theirs, dict(optimizer, accumulative_counts=2))
+    batches = first_batches(config, 4)
+    for passes in (batches[:2], batches[2:]):
+        losses = [theirs.train_step(deepcopy(batch), wrapper)["loss"] for batch in passes]
+        torch.testing.assert_close(ours(passes)["loss"], sum(losses) / 2)
+    torch.testing.assert_close(ours.model.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+    assert len(ours.optimizer.param_groups) <= 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("optimizer", [ADAMW, SGD], ids=["adamw", "sgd"])
+@pytest.mark.parametrize("poisoned", ["image", "gradient"])
+def test_a_step_that_is_not_finite_changes_nothing(upernet, optimizer, poisoned, device):
+    config = load_config(upernet)
+    step = TrainStep(place(build_model(config), torch.device(device)), optimizer, "bf16")
+    good, bad = first_batches(config, 2)
+    assert step([good])["skipped"] == 0
+    before = everything(step)
+    hook = next(step.model.parameters()).register_hook(
+        lambda g: g * torch.inf if poisoned == "gradient" else g
+    )
+    if poisoned == "image":
+        bad["inputs"][0] = bad["inputs"][0] * torch.nan
+    assert step([good, bad])["skipped"] == 1
+    torch.testing.assert_close(everything(step), before, rtol=0, atol=0)
+    hook.remove()
+    assert step([good])["skipped"] == 0
+
+
+def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(monitor, "MOST_SKIPS", 3)
+    with pytest.raises(SystemExit, match=r"3 steps in a row .* not finite"):
+        train(upernet, tmp_path, model__decode_head__loss_decode__loss_weight="inf")
+    assert "Skipped step 1" in capsys.readouterr().out
+    assert names_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_segmentation_step_never_waits(upernet, precision, device):
+    config = load_config(upernet)
+    step = TrainStep(place(build_model(config), torch.device(device)), ADAMW, precision)
+    readout, batches = Readout(delay=2), [Batch(data, seed=0) for data in first_batches(config, 2)]
+    readout.exchange(step(batches))
+
+    def work():
+        on_host = [Batch(map_tensors(torch.Tensor.cpu, b.data), b.seed) for b in batches]
+        readout.exchange(step([batch.pin_memory() for batch in on_host] if device == "cuda" else on_host))
+
+    waits = count_synchronisations(work, device)
+    # On a CPU, marking the batch as the host's counts as a transfer.
+    assert {place: count for place, count in waits.items() if not place.endswith(" cpu")} == {}
+
+
+def test_log_values_arrive_late_but_whole():
+    readout = Readout(delay=2)
+    rows = [readout.exchange({"loss": torch.tensor(float(n))}, flush=n == 3) for n in range(4)]
+    assert [[row["loss"] for row in due] for due in rows] == [[], [], [0], [1, 2, 3]]
+
+
+def test_a_run_with_a_gpus_delay_logs_every_step(upernet, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(monitor, "Readout", lambda delay: Readout(2))
+    train(upernet, tmp_path)
+    losses = [row["loss"] for row in history(finished)["train"]]
+    late = [row["loss"] for row in history(tmp_path)["train"] if "loss" in row]
+    assert late == pytest.approx([losses[0], sum(losses[1:]) / 3])
+
+
+def test_every_tensor_of_a_batch_is_reached(mask_rcnn):
+    (batch,) = first_batches(load_config(mask_rcnn), 1)
+    mapped = map_tensors(torch.Tensor.double, batch)
+    objects, original = (data["data_samples"][0].gt_instances for data in (mapped, batch))
+    assert {mapped["inputs"][0].dtype, objects.bboxes.dtype, objects.labels.dtype} == {torch.float64}
+    assert original.bboxes.dtype == torch.float32 and objects.masks is original.masks
+    assert mapped["data_samples"][0].img_path == batch["data_samples"][0].img_path
+
+
+def test_the_preprocessor_equals_mmsegs(upernet):
+    config = load_config(upernet)
+    options = {key: value for key, value in config.model.data_preprocessor.items() if key != "type"}
+    (batch,) = first_batches(config, 1)
+    ours, theirs = (
+        p(batch, True) for p in (build_model(config).data_preprocessor, SegDataPreProcessor(**options))
+    )
+    assert torch.equal(ours["inputs"], theirs["inputs"])
+
+
+def test_measuring_the_headroom_leaves_the_model_alone(upernet, monkeypatch):
+    config = load_config(upernet)
+    step = TrainStep(build_model(config), ADAMW, "fp32")
+    before, moments = everything(step), 2 * sum(p.nbytes for p in step.model.parameters())
+    card = dict(
+        reset_peak_memory_stats=None, memory_allocated=100, max_memory_allocated=300, memory_reserved=400
+    )
+    for name, value in (card | dict(mem_get_info=(1700 + moments, 0))).items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert headroom.batches_that_fit(step, Batch(first_batches(config, 1)[0])) == pytest.approx(7)
+    torch.testing.assert_close(everything(step), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in step.model.parameters())
