@@ -5,6 +5,7 @@ and `run` does the work. Only `run` may import torch, so that `--help` answers a
 """
 
 import argparse
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the output's encoding
     try:
         args.run(args)
     except UserError as error:

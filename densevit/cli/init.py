@@ -21,11 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from densevit.configure.backbone_swap import swap_backbone
     from densevit.configure.batch import settle_batch
     from densevit.configure.checks import survey_config
     from densevit.configure.for_data import adapt_to_data
     from densevit.configure.loading import load_config
     from densevit.configure.writing import check_new, write_config
+    from densevit.data.captions import printable
     from densevit.data.findings import Findings, describe
 
     check_new(args.out)
@@ -33,8 +35,6 @@ def run(args: Namespace) -> None:
     settle_batch(config, args.cfg_options)
     changes, findings = [], Findings()
     if args.backbone:
-        from densevit.configure.backbone_swap import swap_backbone
-
         changes += swap_backbone(config, args.backbone)
     if args.data_root:
         changes += adapt_to_data(config, args.data_root)
@@ -43,7 +43,7 @@ def run(args: Namespace) -> None:
         config, args.out, [f"Written by `densevit init` from {args.config}.", *(f"- {c}" for c in changes)]
     )
     for change in changes:
-        print(f"- {change}")
+        print(f"- {printable(change)}")
     for note in describe(findings.notes):
         print(f"note: {note}")
     name = shlex.quote(str(args.out))

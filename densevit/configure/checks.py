@@ -37,10 +37,12 @@ def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> li
 
 def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
     """The splits that use our data sets, and all that is wrong with them or between them and the model."""
+    if not config.get("model"):
+        raise UserError("The config has no model. Use a whole config, not one of its bases.")
     splits, findings = [], Findings()
     for name in names:
         for options in datasets_in(config.get(f"{name}_dataloader")):
-            dataset = build_lazily(config, options)
+            dataset = _build_lazily(config, options)
             if isinstance(dataset, CheckedDataset):
                 splits.append(Split(name, dataset, dataset.survey()))
                 findings.include(splits[-1].survey.findings)
@@ -59,12 +61,14 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
     return splits, findings
 
 
-def build_lazily(config: Config, options: dict[str, Any]) -> Any:
-    """A data set with its pipeline, which has not yet read its files."""
+def _build_lazily(config: Config, options: dict[str, Any]) -> Any:
+    """A data set with its pipeline, which has not yet read its files. None if it cannot be built so."""
     try:
         with DefaultScope.overwrite_default_scope(config.get("default_scope")):
             return DATASETS.build(dict(options, lazy_init=True))
     except (TypeError, KeyError, ValueError, AssertionError) as error:
+        if isinstance(error, TypeError) and "lazy_init" in str(error):
+            return None
         raise UserError(f"Could not build the data set {options.get('type')}: {error}") from error
 
 

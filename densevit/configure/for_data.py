@@ -13,7 +13,7 @@ from densevit.configure.for_classes import use_class_folders
 from densevit.configure.for_masks import use_mask_folders
 from densevit.configure.loading import task_of
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
-from densevit.configure.parts import class_heads
+from densevit.configure.parts import class_heads, import_densevit
 from densevit.configure.schedule import fit_schedule
 from densevit.data.checked import SKIPPABLE
 from densevit.data.findings import listing
@@ -28,8 +28,8 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
         raise UserError(f"--data-root {root} is not a folder. Unpack an archive first.")
     if any(len(datasets_in(config.get(f"{split}_dataloader"))) != 1 for split in ("train", "val")):
         raise UserError("init needs a config with one training and one validation data set.")
-    if not class_heads(config.model):
-        raise UserError(f"init cannot size {config.model.type} for other classes, as it has no num_classes.")
+    if not class_heads(config.get("model", {})):
+        raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
     changes: list[str] = []
     task = task_of(config)
     use = dict(detection=use_coco_files, segmentation=use_mask_folders, classification=use_class_folders)
@@ -42,6 +42,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
             f"The data has no validation split, so a part is held out with seed {holdout['seed']}."
         )
     _install(config, datasets)
+    import_densevit(config)
 
     splits, findings = survey_config(config, list(datasets))
     if any(SKIPPABLE in problem for problem in findings.faults):

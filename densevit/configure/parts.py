@@ -31,3 +31,11 @@ def replace_steps(config: Config, **types: str) -> None:
         if isinstance(step.get("type"), str) and (ours := types.get(step["type"].rpartition(".")[2])):
             step.clear()
             step["type"] = ours
+
+
+def import_densevit(config: Config) -> None:
+    """Makes the hosts' own tools import densevit, which supplies mmcv's operations, before their models."""
+    imports = (config.get("custom_imports") or {}).get("imports") or []
+    imports = [imports] if isinstance(imports, str) else imports
+    if "densevit" not in imports:
+        config.custom_imports = dict(config.get("custom_imports") or {}, imports=["densevit", *imports])

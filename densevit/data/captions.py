@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 def printable(text: str) -> str:
     """The text with control characters spelled out."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

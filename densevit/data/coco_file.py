@@ -102,6 +102,8 @@ def _categories(content: dict[str, Any], findings: Findings) -> tuple[dict[int |
     for position, category in enumerate(content["categories"]):
         try:
             key, name = _id(category["id"]), str(category["name"]).strip()
+            if category["name"] is None or not name:
+                raise KeyError("name")
         except _MALFORMED as error:
             findings.fault("Categories are malformed. Mend them.", f"number {position + 1}: {_reason(error)}")
             continue

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from densevit.data.captions import printable
 from densevit.errors import UserError
 
 
@@ -40,6 +41,7 @@ def describe(problems: dict[str, list[str]], limit: int | None = 5) -> list[str]
     """One paragraph for each problem, with its count and its first `limit` items."""
     paragraphs = []
     for problem, items in problems.items():
+        items = [printable(item) for item in items]
         separator = ", " if max(map(len, items), default=0) < 24 else "\n    "
         paragraphs.append(
             f"{problem} ({len(items):,})\n    {listing(items, limit, separator)}" if items else problem

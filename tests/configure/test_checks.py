@@ -92,3 +92,12 @@ def test_mmdets_data_set_is_refused_where_it_would_mix_up_labels(tmp_path, class
     config.train_dataloader.dataset.metainfo = dict(classes=classes)
     with pytest.raises(UserError, match="would mix them up"):
         check_config(config, ["train"])
+
+
+def test_a_users_own_data_set_class_is_left_alone(segmentor):
+    class Plain:
+        def __init__(self, size):
+            self.size = size
+
+    segmentor.train_dataloader.dataset = dict(type=Plain, size=3)
+    assert check_config(segmentor) == []

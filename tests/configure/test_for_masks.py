@@ -35,6 +35,7 @@ def sizes(config):
         ("img_dir/{}/city", "ann_dir/{}/city", ""),
         ("{}", "{}annot", ""),
         ("{}", "{}", "_mask"),
+        ("crack-segmentation/{}", "crack-segmentation/{}", "_mask"),
         ("{}", "{}", ""),
     ],
 )
@@ -140,6 +141,13 @@ def test_ambiguous_folders_get_a_message(root):
     (root / "classes.txt").write_text("a\nb")
     with pytest.raises(SystemExit, match=r"0, 1, 2 .*0\.png.*unclear.*Begin each line with its value"):
         init(START, root)
+    (root / "classes.txt").write_text("1 a\n2 b\n3 c")
+    with pytest.raises(SystemExit, match="counts from 1 to 3, but the masks hold 0, 1, 2"):
+        init(START, root)
+    (root / "classes.txt").write_text("0 a\n1 b\nc")
+    with pytest.raises(SystemExit, match="the line 'c' does not give"):
+        init(START, root)
+    (root / "classes.txt").write_text("a\nb")
     write_pairs(root, bands([RED, GREEN]))
     with pytest.raises(SystemExit, match="does not say which class has which"):
         init(START, root)
@@ -173,6 +181,7 @@ def test_a_stock_config_gets_our_data_sets(root):
     write_pairs(root, bands([0, 1, 2]))
     config = init("mmseg::pspnet/pspnet_r50-d8_4xb4-80k_ade20k-512x512.py", root)
     assert check_config(config, ["train", "val", "test"]) == []
+    assert config.custom_imports.imports == ["densevit"]
     assert split_of(config, "val")[0]["data_samples"].gt_sem_seg.data.unique().tolist() == [0, 1, 2]
 
 
@@ -181,7 +190,7 @@ def test_a_stock_config_gets_our_data_sets(root):
     [
         ("classes.txt", "\ufeff1 road, wet\r\n\r\n2\tsky \r\n"),
         ("_classes.csv", 'Pixel Value, Class\n1, "road, wet"\n2, sky'),
-        ("classes.csv", "Name;ID\r\nroad, wet;1\r\nsky;2\r\n;\r\n"),
+        ("classes.csv", "Name;ID\r\nroad, wet;1.0\r\nsky;2\r\n;\r\n"),
         ("class_dict.csv", 'name,r,g,b\n"road, wet",1,1,1\nsky,2,2,2'),
     ],
 )

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,11 +50,11 @@ def read_class_list(path: Path) -> ClassList:
             raise ValueError("it is not UTF-8 text")
         found = _from_table(path, lines) if path.suffix.lower() == ".csv" else _from_lines(path, lines)
         if not found.names or not all(found.names):
-            raise ValueError("a class has no name")
+            raise ValueError("a class has no name" if found.names else "it is empty")
         for kind, items in (("name", found.names), ("value", found.codes or [])):
             if repeated := [item for item, count in Counter(items).items() if count > 1]:
                 raise ValueError(f"the {kind} {repeated[0]!r} is there twice")
-    except (OSError, ValueError, csv.Error) as error:
+    except (OSError, ValueError, csv.Error, UserError) as error:
         raise UserError(
             f"Could not read the classes in {path}: {error}. Mend it, and save it as UTF-8."
         ) from error
@@ -62,18 +63,37 @@ def read_class_list(path: Path) -> ClassList:
 
 def _from_lines(path: Path, lines: list[str]) -> ClassList:
     lines = lines[1:] if lines[:1] == ["__ignore__"] else lines  # labelme's -1, which its masks store as 255
-    coloured = [match for line in lines if (match := re.match(r"(.+?):(\d+), *(\d+), *(\d+)(:|$)", line))]
-    if coloured and len(coloured) == len(lines):
-        codes = [colour_code(*map(int, match.group(2, 3, 4))) for match in coloured]
-        return ClassList(path, [match[1] for match in coloured], codes, colours=True)
-    numbered = [match for line in lines if (match := re.fullmatch(r"(\d+) *[\s,:;=] *(\S.*)", line))]
-    if numbered and len(numbered) == len(lines):
-        return ClassList(path, [match[2] for match in numbered], [int(match[1]) for match in numbered])
-    if coloured or len(numbered) > len(lines) / 2:
-        raise ValueError("some lines give a value and others do not")
+    if found := _matches(
+        r"(.+?) *: *(\d+) *, *(\d+) *, *(\d+) *(:.*)?",
+        lines,
+        path.stem.lower() == "labelmap" and ":" in "".join(lines),
+    ):
+        codes = [colour_code(*map(int, match.group(2, 3, 4))) for match in found]
+        return ClassList(path, [match[1] for match in found], codes, colours=True)
+    if found := _matches(r"(\d+) *[\s,:;=] *(\S.*)", lines):
+        return ClassList(path, [match[2] for match in found], [int(match[1]) for match in found])
     if len(lines) == 1 and "," in lines[0]:
         raise ValueError("it needs one name a line")
     return ClassList(path, lines, None)
+
+
+def _matches(pattern: str, lines: list[str], expected: bool = False) -> list[re.Match[str]]:
+    """Each line's match, if this is the file's form. It is if most lines have it, and then all must."""
+    matches = [re.fullmatch(pattern, line) for line in lines]
+    if not expected and matches.count(None) >= len(lines) / 2:
+        return []
+    if None in matches:
+        raise ValueError(
+            f"the line {lines[matches.index(None)]!r} does not give a name with its value or colour"
+        )
+    return [match for match in matches if match]
+
+
+def _whole(cell: str) -> int:
+    with suppress(ValueError):
+        if float(cell).is_integer():
+            return int(float(cell))
+    raise ValueError(f"{cell!r} is not a whole number")
 
 
 def _from_table(path: Path, lines: list[str]) -> ClassList:
@@ -95,12 +115,12 @@ def _from_table(path: Path, lines: list[str]) -> ClassList:
         column(*_VALUE_COLUMNS),
     )
     if names and red and green and blue:
-        codes = [colour_code(*map(int, colour)) for colour in zip(red, green, blue, strict=True)]
+        codes = [colour_code(*map(_whole, colour)) for colour in zip(red, green, blue, strict=True)]
         return ClassList(path, names, codes, colours=True)
     if names and values:
         colours = values[0].startswith("#")
         return ClassList(
-            path, names, [code_of(value if colours else int(value)) for value in values], colours
+            path, names, [code_of(value if colours else _whole(value)) for value in values], colours
         )
     if names and len(header) == 1:
         return ClassList(path, names, None)

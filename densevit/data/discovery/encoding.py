@@ -49,6 +49,11 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
             zip(_indices(listed, census) if listed.colours else listed.codes, listed.names, strict=True)
         )
         if 0 in census.pixels and 0 not in classes:
+            if listed.codes == list(range(1, len(classes) + 1)) and len(classes) not in census.pixels:
+                raise UserError(
+                    f"{listed.path} counts from 1 to {len(classes)}, but the masks hold {census}. Number its "
+                    "lines from 0, or add the line `0 background`."
+                )
             remarks.append(f"{listed.path.name} does not list the value 0. It is read as the background.")
             classes = {0: "background", **classes}
     else:

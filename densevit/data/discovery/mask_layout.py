@@ -33,19 +33,19 @@ def find_mask_splits(root: Path, remarks: list[str]) -> dict[str, dict[str, Any]
     paths = [PurePosixPath(path.relative_to(root).as_posix()) for path in list_images(root)]
     kinds = {folder: _kind_of(folder) for folder in {path.parent for path in paths}}
     paths = [path for path in paths if kinds[path.parent] != "other"]
-    masks = [path for path in paths if kinds[path.parent] == "masks"]
-    masks = masks or [path for path in paths if _SUFFIX.search(path.stem)]
-    masks = masks or [path for path in paths if path.suffix.lower() == ".png"]
-    images = defaultdict(list)
-    for path in set(paths) - set(masks):
-        for name in (path.stem, path.name):
-            images[normal(name)].append(path)
-    roles = {folder: role_of(str(folder)) for folder in kinds}
-    pairs = {}
-    for role in dict.fromkeys(roles[mask.parent] for mask in masks):
-        if pair := _pair_folders([mask for mask in masks if roles[mask.parent] == role], images, root):
-            pairs[pair[1]] = pair
-    if not pairs:
+    guesses = (
+        [path for path in paths if kinds[path.parent] == "masks"],
+        [path for path in paths if _SUFFIX.search(path.stem)],
+        [path for path in paths if path.suffix.lower() == ".png"],
+    )
+    for masks in guesses:
+        found = _pair_splits(masks, set(paths) - set(masks), root)
+        if pairs := {pair[1]: pair for pair in found.values() if pair}:
+            remarks += [
+                f"Not used, as no image has their stems: masks such as {m}" for m in found if not found[m]
+            ]
+            break
+    else:
         raise UserError(f"Found no images with masks in {root}. {_HELP}")
     splits = {}
     for role, folder in choose_splits(pairs, remarks).items():
@@ -73,6 +73,19 @@ def _kind_of(folder: PurePosixPath) -> str:
         if words & _IMAGE_WORDS:
             break
     return "images"
+
+
+def _pair_splits(
+    masks: list[PurePosixPath], others: set[PurePosixPath], root: Path
+) -> dict[PurePosixPath, Pair | None]:
+    """The folders of each split, under the first of its masks."""
+    images, groups = defaultdict(list), defaultdict(list)
+    for path in others:
+        for name in (path.stem, path.name):
+            images[normal(name)].append(path)
+    for mask in masks:
+        groups[role_of(str(mask.parent))].append(mask)
+    return {group[0]: _pair_folders(group, images, root) for group in groups.values()}
 
 
 def _pair_folders(
