@@ -39,6 +39,7 @@ def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Seque
             raise UserError(
                 f"{config.filename} has no {missing[0]}. Use a whole config, not one of its bases."
             )
+    for config in configs:
         if peer and task_of(config) != task_of(peer):
             raise UserError(
                 f"{config.filename} is for {task_of(config)} and {peer.filename} for {task_of(peer)}. "

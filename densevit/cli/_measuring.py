@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from densevit.cli._options import add_device
+from densevit.cli._options import add_acceleration, add_device
 from densevit.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,15 +19,7 @@ def positive(text: str) -> int:
 
 def add_measuring(parser: ArgumentParser, out: str) -> None:
     add_device(parser)
-    parser.add_argument(
-        "--compile",
-        nargs="?",
-        choices=["off", "blocks", "graphs"],
-        const="blocks",
-        default="off",
-        help="ours, as in train",
-    )
-    parser.add_argument("--backend", choices=["auto", "plain", "triton"], default="auto", help="as in train")
+    add_acceleration(parser)
     parser.add_argument("--repeats", type=positive, metavar="N", help="timed calls (default: GPU 20, CPU 3)")
     parser.add_argument("--out", metavar="DIR", default=out, help=f"for the results (default: {out})")
 

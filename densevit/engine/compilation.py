@@ -1,7 +1,7 @@
 """Compiles a model's repeated blocks and its heads, in place. Checkpoint keys do not change.
 
 Blocks of one shape share their compiled code, so this takes a fraction of the time that the whole model
-would. A block is a module that holds a `Residual`. Any other module takes part by naming its tensor-in,
+would. A block is a module made of `Residual`s. Any other module takes part by naming its tensor-in,
 tensor-out methods in a class attribute, `compiled_methods`.
 """
 
@@ -25,7 +25,7 @@ VERSIONS_PER_METHOD = 48
 def compile_model(
     model: nn.Module, varying_sizes: bool, training: bool = True, backend: str | Callable = "inductor"
 ) -> bool:
-    """Compiles either the calls that keep gradients or those that do not. Returns whether it could.
+    """Compiles either the calls of training or those of prediction. Returns whether it could.
 
     Validation within a training run therefore stays eager: its image sizes differ from the crop's.
     With `varying_sizes`, sizes are symbolic from the first call on, and one version serves all images.
@@ -43,30 +43,34 @@ def compile_model(
 
 
 def compiled_parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The outermost blocks and marked methods."""
-    is_block = any(isinstance(child, Residual) for child in module.children())
-    runs = type(module).forward is not nn.Module.forward  # a ModuleList only holds its children
-    names = getattr(module, "compiled_methods", ("forward",) if runs and is_block else ())
-    if isinstance(module, Residual):
-        names = ("forward",)
+    """Each block and marked method, bar those inside a `forward` that is itself compiled."""
+    names = getattr(module, "compiled_methods", ("forward",) if _is_block(module) else ())
     yield from ((module, name) for name in names)
     if "forward" not in names:
         for child in module.children():
             yield from compiled_parts(child)
 
 
+def _is_block(module: nn.Module) -> bool:
+    """A stage may hold a `Residual` too, but has others further down."""
+    units = {part for part in module.modules() if isinstance(part, Residual)}
+    runs = type(module).forward is not nn.Module.forward  # a ModuleList only holds its children
+    return runs and bool(units) and units <= {module, *module.children()}
+
+
 def compile_method(
     module: nn.Module, name: str, training: bool, finish: Callable = lambda result: result, **options: Any
 ) -> None:
     """Replaces one method of one module. `finish` receives each result of the compiled code."""
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, VERSIONS_PER_METHOD)
+    dynamo = torch._dynamo.config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, VERSIONS_PER_METHOD)
+    dynamo.optimize_ddp = False  # it would cut each part up again, at DDP's buckets
     eager = getattr(module, name).__func__
     compiled = torch.compile(eager, **options)
 
     @wraps(eager)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() != training:
+        if torch.compiler.is_compiling() or (self.training or torch.is_grad_enabled()) != training:
             return eager(self, *args, **kwargs)
         return finish(compiled(self, *args, **kwargs))
 
@@ -80,7 +84,7 @@ def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(8, device=device))
     except Exception as error:  # no C compiler, no Triton, an old card or Python: each has its own type
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         print_log(f"This host cannot compile, so the model runs eagerly: {cause}", "current", logging.WARNING)
         return False
     return True

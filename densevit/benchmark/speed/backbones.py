@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from densevit.benchmark.inputs import Size
 from densevit.benchmark.measurement import WARMUP_CALLS, Figures, Side, measure
 from densevit.benchmark.models import exact_convolutions, random_model, relative_error, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.peers import MISSING
-from densevit.benchmark.speed.row import Trial, agreeing
+from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
 from densevit.benchmark.steps import compile_ours
 from densevit.benchmark.timing import time_alternately
@@ -46,20 +47,43 @@ def backbone(name: str, size: Size, batches: tuple[int, int], trial: Trial) -> F
         result["note"] = f"peer: {library}" + (
             f", the fastest of {', '.join(peers)}" if len(peers) > 1 else ""
         )
-    if setting.compile != "off":
-        sides["eager"] = _side(deepcopy(ours), x, setting)
-    sides["ours"] = _side(ours, x, setting)
-    sides["ours"].compiled = compile_ours(ours, setting)
+    sides |= _our_sides(ours, x, setting)
     return result | {"sides": measure(sides, setting, trial.counts)}
 
 
-def _side(model: nn.Module, x: Tensor, setting: Setting) -> Side:
+def classifier(name: str, timm_name: str, trial: Trial) -> Figures:
+    """A classifier's pooled features at 224x224, beside timm's."""
+    if not find_spec("timm"):
+        raise NotRun("no peer: install timm")
+    import timm
+
+    setting = trial.setting
+    count = 1 if setting.small else 64 if setting.on_gpu else 4
+    x = torch.randn(count, 3, 224, 224, device=setting.device)
+    ours = place(create_backbone(name, classify=True, out_indices=(3,)), setting.device)
+    peer = timm.create_model(timm_name, num_classes=0).to(setting.device)
+    ours.load_state_dict(peer.state_dict())
+    with torch.no_grad(), exact_convolutions():
+        error = agreeing(relative_error(ours.eval().pooled(x[:1]), [peer.eval()(x[:1])]))
+    sides = {"peer": _side(peer, x, setting)} | _our_sides(ours, x, setting, "pooled")
+    result = {"work": f"{name}, {count}x224x224", "note": "peer: timm", "error": error}
+    return result | {"sides": measure(sides, setting, trial.counts)}
+
+
+def _our_sides(model: nn.Module, x: Tensor, setting: Setting, method: str = "__call__") -> dict[str, Side]:
+    sides = {} if setting.compile == "off" else {"eager": _side(deepcopy(model), x, setting, method)}
+    sides["ours"] = _side(model, x, setting, method)
+    sides["ours"].compiled = compile_ours(model, setting, graphs=method == "__call__")
+    return sides
+
+
+def _side(model: nn.Module, x: Tensor, setting: Setting, method: str = "__call__") -> Side:
     model.train()
 
     def forward() -> Any:
         with autocast(setting.device, setting.precision):
-            maps = model(x)
-        return getattr(maps, "feature_maps", maps)  # transformers wraps them
+            maps = getattr(model, method)(x)
+        return tree_leaves(getattr(maps, "feature_maps", maps))  # transformers wraps them
 
     def work() -> None:
         maps = forward()

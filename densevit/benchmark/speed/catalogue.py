@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from densevit.benchmark.speed.backbones import backbone
+from densevit.benchmark.speed.backbones import backbone, classifier
 from densevit.benchmark.speed.children import gpu_tests
 from densevit.benchmark.speed.coco_scoring import coco_scoring
 from densevit.benchmark.speed.kernel_calls import KERNELS
@@ -33,6 +33,8 @@ def _rows() -> Iterator[Row]:
         "backbone-swin", partial(backbone, "swin_tiny", COCO, (2, 1)), 2, 1.3, dict(saved_activations=0.6)
     )
     yield Row("backbone-pvtv2", partial(backbone, "pvtv2_b2", COCO, (2, 1)), 1.5, 1.1)
+    yield Row("backbone-vit", partial(classifier, "vit_small", "vit_small_patch16_224"), 1, 1)
+    yield Row("backbone-mixer", partial(classifier, "mixer_base", "mixer_b16_224"), 1, 1)
 
     for family in FAMILIES:
         name, rcnn = f"maskrcnn-{family}", partial(step, f"{family}_maskrcnn_coco", COCO)
