@@ -3,7 +3,8 @@
 import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from types import ModuleType
 
 
@@ -15,6 +16,12 @@ class ExtensionFinder(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = import_module("densevit.mmcv_ops.extension").operation
+
+
+def is_compiled() -> bool:
+    """Whether mmcv has its own extension. Its RoIAlign reads any map as NCHW in memory, and says nothing."""
+    mmcv = find_spec("mmcv")
+    return bool(mmcv and PathFinder.find_spec("mmcv._ext", mmcv.submodule_search_locations))
 
 
 def install() -> None:

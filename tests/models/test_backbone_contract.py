@@ -102,6 +102,11 @@ def test_an_image_does_not_depend_on_its_batch_or_memory_layout(family):
     torch.testing.assert_close(alone, tuple(output[1:] for output in model(x)))
 
 
+def test_outputs_are_contiguous_beside_a_compiled_mmcv(family, monkeypatch):
+    monkeypatch.setattr("densevit.mmcv_ops.is_compiled", lambda: True)
+    assert all(output.is_contiguous() for output in tiny(family)(images()))
+
+
 def test_out_indices_select_outputs(family):
     whole, part = make(family).eval(), make(family, out_indices=(1, 2)).eval()
     part.load_state_dict(whole.state_dict())

@@ -11,6 +11,7 @@ from mmengine.model import BaseModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from densevit import mmcv_ops
 from densevit.checkpoints.loading import fit, load_backbone, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
@@ -74,6 +75,7 @@ class Backbone(BaseModule):
         self.frozen_stages = frozen_stages
         self.norm_eval = norm_eval
         self.with_cp = with_cp
+        self.contiguous = mmcv_ops.is_compiled()  # necks hand our memory layout on to its operations
 
     @classmethod
     def sizes(cls, arch: str | Mapping[str, Any]) -> Any:
@@ -102,7 +104,7 @@ class Backbone(BaseModule):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = list(islice(self.forward_stages(images), max(self.out_indices) + 1))
-        return tuple(maps[index] for index in self.out_indices)
+        return tuple(maps[i].contiguous() if self.contiguous else maps[i] for i in self.out_indices)
 
     def pooled(self, images: Tensor) -> tuple[Tensor, ...]:
         """What a classifier's Linear reads, B x C. A distillation token gives a second entry."""

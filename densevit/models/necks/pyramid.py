@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
+from densevit import mmcv_ops
 from densevit.errors import UserError
 from densevit.registry import MODELS
 
@@ -33,6 +34,7 @@ class Pyramid(BaseModule):
         if len(in_channels) not in (1, len(out_strides)):
             raise UserError(f"in_channels={in_channels} must have 1 entry, or 1 for each of {out_strides}.")
         self.in_channels = list(in_channels)
+        self.contiguous = mmcv_ops.is_compiled()
         widths = self.in_channels * (len(out_strides) // len(in_channels))
         self.levels = nn.ModuleList(
             _resampler(width, in_stride, stride) for width, stride in zip(widths, out_strides, strict=True)
@@ -44,7 +46,8 @@ class Pyramid(BaseModule):
                 f"The backbone gives {len(maps)} maps and the Pyramid takes {len(self.in_channels)}. "
                 "Make the backbone's out_indices and the Pyramid's in_channels agree."
             )
-        return tuple(level(maps[index % len(maps)]) for index, level in enumerate(self.levels))
+        outputs = (level(maps[index % len(maps)]) for index, level in enumerate(self.levels))
+        return tuple(x.contiguous() if self.contiguous else x for x in outputs)
 
 
 def _resampler(width: int, in_stride: int, out_stride: int) -> nn.Module:
