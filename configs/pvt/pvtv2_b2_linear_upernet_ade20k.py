@@ -1,0 +1,2 @@
+_base_ = "../pvt_upernet_ade20k.py"
+model = dict(backbone=dict(arch="b2_linear"))

@@ -1,0 +1,2 @@
+_base_ = "../swin_upernet_ade20k.py"
+model = dict(backbone=dict(arch="small"))
