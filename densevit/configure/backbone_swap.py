@@ -1,0 +1,207 @@
+"""Puts one of our backbones into any detection, segmentation or classification config."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine import Config
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from densevit.configure.loading import task_of
+from densevit.configure.optimiser_swap import swap_optimiser
+from densevit.configure.overrides import dicts_in, is_pretrained
+from densevit.configure.parts import import_densevit
+from densevit.configure.probing import Level, Weightless, build_weightless, output_levels
+from densevit.configure.rewiring import Unfit, as_list, rewire
+from densevit.errors import UserError
+from densevit.models.backbones import create_backbone
+from densevit.models.backbones.base import Backbone, Weights
+from densevit.models.backbones.mixer import MLPMixer
+
+Part = dict[str, Any]
+
+# Necks that only make a pyramid from a single stride. They go with the backbone that needed them.
+PYRAMIDS = ("densevit.Pyramid", "MultiLevelNeck", "Feature2Pyramid")
+DROP_PATH_RATE = 0.1
+
+
+def swap_backbone(config: Config, name: str) -> list[str]:
+    """Edits `config` to use the backbone `name`, and returns the changes. A refusal changes nothing."""
+    with Weightless():
+        backbone = create_backbone(name)
+    draft = copy.deepcopy(config)
+    try:
+        changes = _swap(draft, backbone)
+    except Unfit as reason:
+        raise UserError(
+            f"This config cannot take {name}: {reason}. "
+            "Start from one that reads an ordinary pyramid, such as an FPN or UperNet config."
+        ) from reason
+    for key, value in draft.items():
+        config[key] = value  # `update` would merge the old backbone's options into the new one
+    return changes
+
+
+def _swap(config: Config, backbone: Backbone) -> list[str]:
+    outer = config.get("model") or {}
+    model = outer.get("detector", outer)  # trackers and semi-supervised models wrap a detector
+    if not model.get("backbone"):
+        raise Unfit("its model has no `backbone`")
+    old = model["backbone"]
+    new: Part = dict(type=f"densevit.{type(backbone).__name__}", arch=backbone.arch)
+    changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
+    if task_of(config) != "classification":
+        changes += _connect(model, new, backbone, config.default_scope)
+        changes += _fit_input(config, model, new, backbone)
+    changes += _regularise(old, new, backbone)
+    changes += _set_weights(config, model, new, backbone)
+    model["backbone"] = new
+    changes += swap_optimiser(config, backbone)
+    import_densevit(config)
+    return changes
+
+
+def _connect(model: Part, new: Part, backbone: Backbone, scope: str) -> list[str]:
+    """Chooses the stages that stand in for the old outputs, and rewires what reads them."""
+    if model["type"] == "densevit.DETR":  # it sizes itself
+        new["out_indices"] = (-1,)
+        model.pop("in_channels", None)
+        return []
+    necks = as_list(model.get("neck"))
+    old_pyramid = necks.pop(0) if necks and necks[0]["type"] in PYRAMIDS else None
+    old = _old_levels(model, old_pyramid, scope)
+    strides = [level.stride for level in old]
+    indices = _stages_for(strides, backbone)
+    levels = [
+        Level(backbone.out_channels[index], stride) for index, stride in zip(indices, strides, strict=True)
+    ]
+    new["out_indices"] = tuple(indices)
+
+    changes = (
+        [f"Removed the neck {old_pyramid['type']}, which served the old backbone."] if old_pyramid else []
+    )
+    changes += rewire(model, necks, old, levels, scope)
+    if [backbone.out_strides[index] for index in indices] != strides:
+        channels, stride = [level.channels for level in levels], backbone.out_strides[0]
+        necks.insert(
+            0, dict(type="densevit.Pyramid", in_channels=channels, in_stride=stride, out_strides=strides)
+        )
+        changes.append(f"Added the neck densevit.Pyramid, which turns stride {stride} into {strides}.")
+    if necks or old_pyramid:
+        model["neck"] = necks if len(necks) > 1 else next(iter(necks), None)
+    return changes
+
+
+def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
+    old = model["backbone"]
+    if any("shared_head" in part and part["shared_head"] for part in dicts_in(model)):
+        raise Unfit("its RoI head is the last stage of a ResNet (`shared_head`)")
+    if any("rfp_backbone" in part for part in dicts_in(model.get("neck"))):
+        raise Unfit("its neck runs a second copy of the old backbone")
+    if "ResNe" in str(old["type"]) and max(old.get("dilations") or (1,)) > 1:
+        raise Unfit(f"it needs dilated strides (dilations={old['dilations']}), which transformers lack")
+    try:
+        # Deformable convolutions and plug-ins change no shape, and need compiled operations.
+        plain = {key: value for key, value in old.items() if key not in ("dcn", "plugins", "sac")}
+        module = build_weightless(type(old)(plain), scope)
+        if isinstance(module, Backbone):
+            levels = list(map(Level, module.out_channels, module.out_strides))
+        else:
+            levels = output_levels(module)
+        return output_levels(build_weightless(pyramid, scope), levels) if pyramid else levels
+    except Exception as error:  # the hosts' constructors can raise anything
+        cause = str(error).partition("\n")[0]
+        raise Unfit(f"the outputs of its backbone {old['type']} could not be found ({cause})") from error
+
+
+def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
+    own = backbone.out_strides
+    single, rising = len(set(own)) == 1, list(strides) == sorted(set(strides))
+    if not single and rising and set(strides) <= set(own):
+        return [own.index(stride) for stride in strides]
+    if single and len(strides) <= len(own):
+        halvable = own[0] & (own[0] - 1) == 0
+        if set(strides) == set(own) or (rising and halvable and set(strides) <= {4, 8, 16, 32}):
+            return list(range(len(own) - len(strides), len(own)))
+    kind = "" if rising else " (a dilated or single-stride backbone's)"
+    raise Unfit(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")
+
+
+def _fit_input(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:
+    """What backbones of a single stride need of the images, and of their outputs."""
+    if len(set(backbone.out_strides)) > 1:
+        return []
+    new["output_norm"] = True
+    segments = task_of(config) == "segmentation"
+    preprocessor = _preprocessors(config)[0]
+    if isinstance(backbone, MLPMixer):
+        if not segments or not preprocessor.get("size"):
+            raise Unfit("an MLP-Mixer takes one image size, and this config's images vary")
+        new["image_size"] = size = tuple(preprocessor["size"])
+        preprocessor["test_cfg"] = dict(size=size)
+        model["test_cfg"] = dict(mode="slide", crop_size=size, stride=tuple(2 * side // 3 for side in size))
+        return [f"Testing slides a window of {size}, the only size that this MLP-Mixer takes."]
+    if segments and not preprocessor.get("test_cfg"):
+        preprocessor["test_cfg"] = dict(size_divisor=backbone.out_strides[0])
+        return ["Test images are padded to whole patches, so that labels stay in place."]
+    return []
+
+
+def _regularise(old: Part, new: Part, backbone: Backbone) -> list[str]:
+    new["drop_path_rate"] = old.get("drop_path_rate") or DROP_PATH_RATE
+    if old.get("with_cp"):
+        new["with_cp"] = True
+    change = f"All its stages train, with drop path {new['drop_path_rate']:g}"
+    if any(isinstance(module, _BatchNorm) for module in backbone.modules()):
+        new["norm_cfg"] = dict(type="SyncBN")
+        change += " and SyncBN"
+    return [f"{change}."]
+
+
+def _set_weights(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:
+    changes = []
+    for owner, key in ((config, "load_from"), (model, "pretrained"), (model, "init_cfg")):
+        if owner.get(key) and (key != "init_cfg" or is_pretrained(owner[key])):
+            changes.append(f"Removed {key}={owner[key]}: those weights are for the old backbone.")
+            owner[key] = None
+
+    weights = backbone.imagenet.get(str(backbone.arch))
+    if task_of(config) == "classification" and not model["backbone"].get("init_cfg"):
+        return [*changes, "It trains from scratch, as the old backbone did."]
+    if weights is None or new.get("image_size", (224, 224)) != (224, 224):
+        size = " at this image size" if weights else ""
+        changes.append(
+            f"It has no published weights{size}: it trains from scratch unless given --pretrained."
+        )
+        weights = Weights("")
+    else:
+        new["init_cfg"] = dict(type="Pretrained", checkpoint="imagenet")
+        changes.append(f"It starts from the ImageNet weights {weights.source}.")
+    return changes + _normalise(config, weights)
+
+
+def _normalise(config: Config, weights: Weights) -> list[str]:
+    changed = False
+    for part in _preprocessors(config):
+        wanted: Part = dict(mean=list(weights.mean), std=list(weights.std))
+        if task_of(config) != "classification":  # whose pipeline gives RGB already
+            wanted["bgr_to_rgb"] = True
+        given = {key: list(value) if isinstance(value, tuple) else value for key, value in part.items()}
+        if any(given.get(key) != value for key, value in wanted.items()):
+            part.update(wanted)
+            part.pop("rgb_to_bgr", None)
+            changed = True
+    if changed and any(key.startswith("teacher") for part in dicts_in(config.model) for key in part):
+        raise Unfit("its teacher would be given images normalised for this backbone instead of its own")
+    return [f"Images are now RGB, with mean {list(weights.mean)} and std {list(weights.std)}."] * changed
+
+
+def _preprocessors(config: Config) -> list[Part]:
+    """The innermost ones, which do the normalising."""
+    found = [part.get("data_preprocessor") for part in dicts_in(config.model)] + [
+        config.get("data_preprocessor")
+    ]
+    found = [part for part in found if part and "data_preprocessor" not in part]
+    if not found:
+        raise Unfit("it has no `data_preprocessor`, so its normalisation cannot be set")
+    return found

@@ -1,0 +1,64 @@
+"""Fits the necks and heads of a config to the channels of another backbone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from densevit.configure.overrides import dicts_in
+from densevit.configure.probing import Level, build_weightless, output_levels
+
+
+class Unfit(Exception):
+    """The reason why a config cannot take a backbone."""
+
+
+def rewire(
+    model: dict[str, Any], necks: list[dict[str, Any]], old: Sequence[Level], new: Sequence[Level], scope: str
+) -> list[str]:
+    """Edits whatever reads the backbone's maps, and returns the changes."""
+    changes = []
+    for neck in necks:
+        # mmdet's necks fix their own outputs, while some of mmseg's pass their inputs on.
+        before = output_levels(build_weightless(neck, scope), old) if scope == "mmseg" else []
+        changes += _set_inputs("neck", neck, old, new, required=True)
+        old, new = before, output_levels(build_weightless(neck, scope), new) if before else []
+        if old == new:
+            return changes
+    heads = [(name, head) for name in model if name.endswith("_head") for head in as_list(model[name])]
+    for name, head in heads:
+        for part in dicts_in(head):
+            if part is head or "in_index" in part:
+                changes += _set_inputs(name, part, old, new, required=False)
+        if head.get("c1_in_channels"):  # DeepLabV3+ also reads the finest map
+            changes += _set(name, head, "c1_in_channels", new[0].channels)
+    return changes
+
+
+def as_list(parts: Any) -> list[dict[str, Any]]:
+    """The hosts take one part, a list of them or None."""
+    return list(parts) if isinstance(parts, list | tuple) else [parts] if parts else []
+
+
+def _set_inputs(
+    name: str, part: dict[str, Any], old: Sequence[Level], new: Sequence[Level], required: bool
+) -> list[str]:
+    given = part.get("in_channels")
+    if given is None and not required:
+        return []
+    if isinstance(given, int):
+        index = part.get("in_index", -1)
+        if isinstance(index, int) and -len(old) <= index < len(old) and given == old[index].channels:
+            return _set(name, part, "in_channels", new[index].channels)
+    elif given is not None:
+        indices = part.get("in_index", range(len(old)))
+        if len(indices) == len(given):
+            return _set(name, part, "in_channels", [new[index].channels for index in indices])
+    raise Unfit(
+        f"its {name} ({part.get('type')}) has in_channels={given}, which does not follow from the "
+        f"{[level.channels for level in old]} channels that it is given"
+    )
+
+
+def _set(name: str, part: dict[str, Any], key: str, value: int | list[int]) -> list[str]:
+    before = list(part[key]) if isinstance(part[key], tuple) else part[key]
+    part[key] = value
+    return [] if before == value else [f"{name}.{key}: {before} -> {value}."]

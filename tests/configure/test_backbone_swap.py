@@ -1,0 +1,279 @@
+import collections
+import copy
+import importlib.util
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmdet.testing import demo_mm_inputs
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from mmengine.structures import PixelData
+from mmseg.structures import SegDataSample
+from tiny_backbones import FAMILIES, TINY
+
+from densevit.cli import main
+from densevit.configure.backbone_swap import swap_backbone
+from densevit.configure.loading import load_config, task_of
+from densevit.configure.overrides import dicts_in
+from densevit.configure.probing import build_weightless
+from densevit.data.scenes import write_scenes
+from densevit.errors import UserError
+from densevit.models.backbones import catalogue
+from densevit.models.build import build_model
+
+RETINANET = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
+UPERNET = "mmseg::upernet/upernet_r50_4xb4-80k_ade20k-512x512.py"
+NAMED = {
+    RETINANET: "mpvit",
+    "mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py": "swin",
+    "mmdet::cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py": "pvtv2",
+    "mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py": "vit",
+    "mmdet::deformable_detr/deformable-detr_r50_16xb2-50e_coco.py": "mpvit",
+    "mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py": "swin",
+    "mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco.py": "pcpvt",
+    "mmseg::sem_fpn/fpn_r50_4xb4-160k_ade20k-512x512.py": "cpvt",
+    "mmseg::segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py": "pvt",
+    UPERNET: "mpvit",
+    "mmseg::vit/vit_deit-s16_mln_upernet_8xb2-160k_ade20k-512x512.py": "alternet",
+}
+
+
+@pytest.fixture(autouse=True)
+def tiny_names(monkeypatch):
+    """Adds <family>_test to the catalogue."""
+    for name, family in FAMILIES.items():
+        monkeypatch.setattr(family, "archs", {**family.archs, "test": family.sizes(TINY[name])})
+
+
+def swapped(source, name):
+    config = load_config(source)
+    return config, "\n".join(swap_backbone(config, name))
+
+
+def shrink(config):
+    """Fewer queries, proposals and layers, which the backbone has no part in."""
+    smaller = dict(num_queries=20, max_per_img=10, nms_pre=50, num=16, num_layers=1, num_dn_queries=4)
+    for part in dicts_in(config.model):
+        part.update({key: value for key, value in smaller.items() if key in part})
+        if "batch_augments" in part:
+            part["batch_augments"] = None
+        if "size" in part:
+            part["size"] = (64, 96)
+
+
+def batch(config):
+    if task_of(config) == "detection":
+        return demo_mm_inputs(2, [[3, 64, 96]] * 2, num_items=[2, 1], with_mask=True)
+    labels = [PixelData(data=torch.randint(5, (1, 64, 96))) for _ in range(2)]
+    samples = [
+        SegDataSample(gt_sem_seg=x, metainfo=dict(ori_shape=(64, 96), img_shape=(64, 96))) for x in labels
+    ]
+    return dict(
+        inputs=[torch.randint(256, (3, 64, 96), dtype=torch.uint8) for _ in labels], data_samples=samples
+    )
+
+
+@pytest.mark.parametrize(("source", "family"), NAMED.items(), ids=lambda value: Path(value).stem)
+def test_takes_a_training_step_and_predicts(source, family):
+    config, _ = swapped(source, f"{family}_test")
+    shrink(config)
+    model = build_model(config)
+    assert type(model.backbone) is FAMILIES[family]
+    first = next(model.backbone.parameters())
+    before = first.detach().clone()
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        losses = model.train_step(batch(config), build_optim_wrapper(model, config.optim_wrapper))
+        with torch.no_grad():
+            prediction = model.eval().test_step(batch(config))[0]
+    assert losses["loss"].isfinite()
+    assert not torch.equal(first, before)
+    if task_of(config) == "detection":
+        assert prediction.pred_instances.bboxes.shape[1:] == (4,)
+    else:
+        assert prediction.pred_sem_seg.shape == (64, 96)
+
+
+def test_init_prints_what_it_changed(tmp_path, capsys):
+    source = "mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py"
+    main(["init", source, "--backbone", "mpvit_small", "--out", str(tmp_path / "my.py")])
+    printed, config = capsys.readouterr().out, load_config(tmp_path / "my.py")
+    for change in ("ResNet -> densevit.MPViT", "[128, 216, 288, 288]", "SGD at lr 0.01 -> AdamW", "now RGB"):
+        assert change in printed
+    assert config.model.backbone.init_cfg.checkpoint == "imagenet"
+    assert config.model.data_preprocessor.bgr_to_rgb
+    assert config.model.data_preprocessor.std == [58.395, 57.12, 57.375]
+    assert "densevit" in config.custom_imports.imports
+
+
+def test_the_new_rate_warms_up_and_then_falls():
+    config, changes = swapped(UPERNET, "swin_tiny")
+    warm_up, decay = config.param_scheduler
+    assert (warm_up.type, decay.type) == ("LinearLR", "PolyLR")
+    assert decay.eta_min == pytest.approx(config.optim_wrapper.optimizer.lr / 100)
+    assert "eta_min" in changes
+
+
+def test_an_adamw_recipe_is_kept_with_its_backbone_rate():
+    source = "mmdet::mask2former/mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco.py"
+    config, _ = swapped(source, "swin_small")
+    assert config.optim_wrapper.optimizer == load_config(source).optim_wrapper.optimizer
+    keys = config.optim_wrapper.paramwise_cfg.custom_keys
+    assert keys["relative_bias"] == dict(lr_mult=0.1, decay_mult=0.0)
+    assert not any(key.startswith("backbone.") for key in keys)
+
+
+def test_weights_and_normalisation_follow_the_backbone():
+    config = load_config(RETINANET, dict(load_from="retinanet_r50.pth"))
+    changes = "\n".join(swap_backbone(config, "vit_base"))
+    assert config.load_from is None
+    assert "retinanet_r50.pth" in changes
+    assert config.model.data_preprocessor.mean == [127.5] * 3
+    assert "from scratch" in "\n".join(swap_backbone(config, "cpvt_small"))
+    assert [neck.type for neck in config.model.neck] == ["densevit.Pyramid", "FPN"]
+    swap_backbone(config, "pvt_tiny")
+    assert config.model.neck.in_channels == [64, 128, 320, 512]
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "reason"),
+    [
+        ("mmseg::deeplabv3/deeplabv3_r50-d8_4xb4-80k_ade20k-512x512.py", "swin_tiny", "dilated strides"),
+        ("mmdet::faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py", "swin_tiny", "dilated strides"),
+        ("mmdet::faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco.py", "swin_tiny", "last stage of a ResNet"),
+        ("mmdet::detectors/cascade-rcnn_r50-rfp_1x_coco.py", "swin_tiny", "second copy"),
+        ("mmseg::segmenter/segmenter_vit-t_mask_8xb1-160k_ade20k-512x512.py", "vit_huge", r"gives \[14"),
+        ("mmdet::ld/ld_r18-gflv1-r101_fpn_1x_coco.py", "vit_base", "teacher"),
+        (RETINANET, "mixer_base", "one image size"),
+        (RETINANET, "swin_tny", "Did you mean swin_tiny"),
+    ],
+)
+def test_refuses_with_the_reason_and_changes_nothing(source, name, reason):
+    config = load_config(source)
+    before = config.to_dict()
+    with pytest.raises(UserError, match=reason):
+        swap_backbone(config, name)
+    assert config.to_dict() == before
+
+
+def run_weightless(config):
+    """Builds the model and passes a batch through it, as far as meta tensors can go."""
+    model = build_weightless(config.model, config.default_scope).eval()
+    size = config.model.get("backbone", {}).get("image_size", (512, 512))
+    images = torch.empty(2, 3, *((size, size) if isinstance(size, int) else size), device="meta")
+    with torch.no_grad():
+        if task_of(config) == "classification":
+            return model(images)
+        model = getattr(model, "detector", getattr(model, "student", model))
+        features = model.extract_feat(images) if hasattr(model, "extract_feat") else model.backbone(images)
+        for name in ("decode_head", "auxiliary_head", "rpn_head"):
+            head = getattr(model, name, None)
+            for part in list(head)[:1] if isinstance(head, torch.nn.ModuleList) else [head] if head else []:
+                if "Former" not in type(part).__name__:  # those also take data samples
+                    part(features)
+        return features
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", [RETINANET, UPERNET, "mpvit_maskrcnn_coco", "detr_r50_coco", "swin_tiny_imagenet"]
+)
+def test_takes_every_backbone(source):
+    original = load_config(source)
+    for name in [name for name in catalogue() if not name.endswith("_test")]:
+        config = copy.deepcopy(original)
+        try:
+            swap_backbone(config, name)
+        except UserError as error:
+            assert name == "vit_huge" or (name.startswith("mixer") and task_of(config) == "detection"), error
+        else:
+            run_weightless(config)
+
+
+def test_by_hand_in_an_unmodified_runner(tmp_path):
+    root = write_scenes(tmp_path / "scenes", train=2, val=1, size=(96, 64))
+    config = load_config("mmseg::sem_fpn/fpn_r50_4xb4-160k_ade20k-512x512.py")
+    config.model.pretrained = None
+    config.model.backbone = dict(type="densevit.MPViT", arch=TINY["mpvit"], norm_cfg=dict(type="SyncBN"))
+    config.model.neck.in_channels = [16, 24, 24, 24]
+    config.model.data_preprocessor.size = (64, 96)
+    for loader in (config.train_dataloader, config.val_dataloader):
+        loader.update(num_workers=0, persistent_workers=False)
+        loader.dataset.data_root = str(root)
+        loader.dataset.pipeline = [s for s in loader.dataset.pipeline if "Resize" not in s.type]
+    config.train_dataloader.batch_size = 2
+    config.train_cfg.update(max_iters=2, val_interval=2)
+    config.update(work_dir=str(tmp_path / "run"), log_level="ERROR")
+    runner = Runner.from_cfg(config)
+    runner.train()
+    assert (tmp_path / "run" / "iter_2.pth").exists()
+    assert np.isfinite(runner.message_hub.get_scalar("val/aAcc").current())
+
+
+def test_by_hand_in_an_unmodified_mmdet_runner(tmp_path, shared):
+    config = load_config(RETINANET)
+    config.model.backbone = dict(type="densevit.MPViT", arch=TINY["mpvit"])
+    config.model.neck.in_channels = [16, 24, 24, 24]
+    config.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    config.train_dataloader.update(num_workers=0, persistent_workers=False)
+    config.train_dataloader.dataset.update(data_root=str(shared / "data" / "coco"), indices=2)
+    config.train_dataloader.dataset.pipeline[2].scale = (96, 64)
+    config.train_cfg.max_epochs = 1
+    config.update(work_dir=str(tmp_path), log_level="ERROR")
+    runner = Runner.from_cfg(config)
+    runner.train()
+    assert np.isfinite(runner.message_hub.get_scalar("train/loss").current())
+
+
+def stock_configs(host):
+    root = Path(importlib.util.find_spec(host).origin).parent / ".mim" / "configs"
+    return [
+        f"{host}::{path.relative_to(root).as_posix()}"
+        for path in sorted(root.glob("*/*.py"))
+        if "_base_" not in path.parts
+    ]
+
+
+def outcome(config):
+    """A model that the swap accepts must run, unless it does not run here with its own backbone either."""
+    original = copy.deepcopy(config)
+    try:
+        swap_backbone(config, "mpvit_tiny")
+    except UserError as error:
+        return "refused", str(error)
+    try:
+        run_weightless(config)
+    except Exception as error:
+        try:
+            run_weightless(original)
+        except Exception:
+            try:
+                build_weightless(config.model, config.default_scope)
+            except Exception:
+                return "needs another package or file", repr(error)
+            return "builds", f"not run: {error!r}"
+        return "broken", repr(error)
+    return "builds", ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host", "least"), [("mmdet", 0.75), ("mmseg", 0.25)])
+def test_every_stock_config(host, least, tmp_path):
+    """The shares in docs/backbones.md come from this test: run it with -s."""
+    outcomes, known = {}, {}
+    for source in stock_configs(host):
+        try:
+            config = load_config(source)
+        except UserError as error:
+            outcomes[source] = "needs another package or file", str(error)
+            continue
+        key = repr([config.get(part) for part in ("model", "optim_wrapper", "param_scheduler")])
+        outcomes[source] = known[key] = known.get(key) or outcome(config)
+    (tmp_path / "outcomes.json").write_text(json.dumps(outcomes, indent=1))
+    counts = collections.Counter(kind for kind, _ in outcomes.values())
+    print(f"{host}: {dict(counts)}; each config's outcome is in {tmp_path / 'outcomes.json'}")
+    assert not {source: reason for source, (kind, reason) in outcomes.items() if kind == "broken"}
+    assert counts["builds"] >= least * len(outcomes)
