@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--pretrained",
         metavar="WEIGHTS|none",
-        help=f"start from this backbone or whole model ({WEIGHTS_HELP}), or from scratch",
+        help=f"start from this backbone or whole model ({WEIGHTS_HELP}), from imagenet, or from scratch",
     )
     parser.add_argument(
         "--resume",

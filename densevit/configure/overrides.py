@@ -33,7 +33,12 @@ def set_data_root(config: Config, folder: str | os.PathLike[str]) -> None:
 
 
 def set_pretrained(config: Config, source: str) -> None:
-    """Starts training from `source` alone: a backbone, a whole model, or "none"."""
+    """Starts training from `source` alone: a backbone, a whole model, "imagenet" or "none"."""
+    if source == "imagenet":
+        config.load_from = None
+        if config.model.backbone.type.startswith("densevit."):  # a host's backbone names its own file
+            config.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=source)
+        return
     for part in dicts_in(config.model):
         part.pop("pretrained", None)
         if is_pretrained(part.get("init_cfg")):

@@ -7,8 +7,9 @@ from mmengine.runner import BaseLoop
 
 from densevit.engine.console import muted
 from densevit.engine.device import autocast, send
-from densevit.engine.loading import Batch, count_workers, opened, with_workers
+from densevit.engine.loading import Batch
 from densevit.engine.progress import Pace
+from densevit.engine.workers import count_workers, opened, with_workers
 
 if TYPE_CHECKING:
     from densevit.engine.runner import Runner

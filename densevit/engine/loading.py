@@ -1,8 +1,6 @@
 """Loads the batches of optimiser steps: the same ones with any number of workers, from any step on."""
 
-import signal
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,10 +10,8 @@ from torch.utils.data import DataLoader
 
 from densevit.engine.batch_plan import BatchPlan
 from densevit.engine.device import map_tensors
-from densevit.engine.distributed import cores_per_process
 from densevit.engine.order import PASS, SAMPLE, order_for, reseed, seed_for
-
-MOST_WORKERS = 16
+from densevit.engine.workers import opened
 
 
 @dataclass
@@ -64,6 +60,7 @@ class StepLoader:
         self.options: dict[str, Any] = dict(
             num_workers=source.num_workers,
             prefetch_factor=source.prefetch_factor,
+            worker_init_fn=source.worker_init_fn,
             pin_memory=device.type == "cuda",
         )
 
@@ -76,35 +73,3 @@ class StepLoader:
         with opened(DataLoader(self.batches, None, sampler=keys, **self.options)) as batches:  # type: ignore[arg-type]
             for _ in range(steps):
                 yield list(islice(batches, self.plan.passes))
-
-
-@contextmanager
-def opened(loader: DataLoader) -> Iterator[Iterator[Any]]:
-    """The loader's batches, from workers that end with the block and not on a signal.
-
-    Schedulers signal every process of a job, and a dead worker would raise before the checkpoint is saved.
-    """
-    loader.worker_init_fn = _ignore_signals
-    batches: Any = iter(loader)
-    try:
-        yield batches
-    finally:
-        if loader.num_workers:
-            batches._shutdown_workers()
-
-
-def with_workers(options: Mapping[str, Any], workers: int) -> dict[str, Any]:
-    """A loader's config for that many workers. torch refuses some options without any."""
-    prefetch = options.get("prefetch_factor") if workers else None
-    return dict(options, num_workers=workers, persistent_workers=False, prefetch_factor=prefetch)
-
-
-def count_workers(configured: int, passes: int, device: torch.device) -> int:
-    """A config's workers feed one batch a step. A GPU that takes more gets more, cores allowing."""
-    wanted = max(configured, min(configured * passes, MOST_WORKERS)) if device.type == "cuda" else configured
-    return min(wanted, cores_per_process())
-
-
-def _ignore_signals(worker: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -17,7 +17,7 @@ from torch import nn
 
 from densevit.configure.writing import config_text
 from densevit.engine.compilation import compile_model
-from densevit.engine.console import log_to_file, muted, quiet_logger, unique
+from densevit.engine.console import log_to_file, muted, quiet_logger, unique, warn
 from densevit.engine.device import place
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.graphs import replay_as_graphs
@@ -26,7 +26,8 @@ from densevit.errors import UserError
 
 # The loops do the work of these default hooks, and read their settings.
 _REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
-_PASSED_ON = ("auto_scale_lr", "custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
+_IGNORED = ("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type")
+_PASSED_ON = ("custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
 
 
 @contextmanager
@@ -52,7 +53,7 @@ class Runner(mmengine.runner.Runner):
         randomness = dict(config.get("randomness") or {}, diff_rank_seed=False)
         randomness["seed"] = randomness.get("seed") if seed is None else seed
         options = deepcopy(config)
-        try:
+        with building("hooks or other runtime settings"):
             super().__init__(
                 model=options.model,
                 work_dir=config.work_dir,
@@ -64,8 +65,8 @@ class Runner(mmengine.runner.Runner):
                 cfg=config,
                 **{key: options[key] for key in _PASSED_ON if key in options},
             )
-        except OSError as error:
-            raise UserError(f"Could not start a run in {config.work_dir}: {error}.") from error
+        if ignored := [key for key in _IGNORED if config.get(key)]:
+            warn(f"Only mmengine's own Runner reads the config's {' and '.join(ignored)}.")
 
     @cached_property
     def config_text(self) -> str:
@@ -102,10 +103,6 @@ class Runner(mmengine.runner.Runner):
                 f"model_wrapper_cfg has the custom type {kind}. Run it with mmengine's own Runner."
             )
         self.model = MMDistributedDataParallel(self.model, **options)
-
-    def register_hooks(self, *hooks: Any) -> None:  # type: ignore[override]
-        with building("hooks"):
-            super().register_hooks(*hooks)
 
     def build_evaluation(self, mode: str, precision: str) -> Evaluation:
         kind = (self.cfg.get(f"{mode}_cfg") or {}).get("type")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from mmengine import Config
-from mmengine.dist import barrier, is_main_process
+from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel
 
@@ -38,6 +38,10 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
         with WorkFolder(config.work_dir).claimed() if is_main_process() else nullcontext():
             barrier()
             resumed = Resumption.find(config)
+            if len(set(all_gather_object(resumed.step if resumed else 0))) > 1:
+                raise UserError(
+                    "The processes found different checkpoints. Use a folder that all machines share."
+                )
             trainer = Trainer(config, chosen, precision, compilation, resumed)
             for note in notes:
                 print_log(note, "current")

@@ -14,7 +14,7 @@ from densevit.configure.loading import task_of
 from densevit.engine.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.console import muted, warn
 from densevit.engine.headroom import batches_that_fit
-from densevit.engine.loading import StepLoader, count_workers, with_workers
+from densevit.engine.loading import StepLoader
 from densevit.engine.loop import TrainLoop
 from densevit.engine.order import SharedOrder
 from densevit.engine.precision import precision_for
@@ -22,6 +22,7 @@ from densevit.engine.resuming import Resumption
 from densevit.engine.runner import Runner, building
 from densevit.engine.starting import initialise
 from densevit.engine.step import TrainStep
+from densevit.engine.workers import count_workers, with_workers
 from densevit.errors import UserError
 
 

@@ -16,8 +16,7 @@ from densevit.checkpoints.reading import read_checkpoint
 from densevit.engine.console import warn
 from densevit.errors import UserError
 
-# The workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.
-LOCK_PATIENCE = 15
+LOCK_PATIENCE = 5  # seconds, for a run that has just been killed to be gone
 _CHECKPOINT = re.compile(r"(interim_)?(iter|epoch)_(\d+)\.pth")
 _RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.png|metrics\.json")
 
@@ -25,21 +24,21 @@ _RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.pn
 class WorkFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}. Give another --work-dir.") from error
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps a second training run out."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(timeout=LOCK_PATIENCE)
         except Timeout:
             raise UserError(
                 f"Another run is training in {self.path}. Give this one its own --work-dir."
             ) from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Give another --work-dir."
-            ) from error
         with lock:
             for partial in self.path.glob(".*.partial"):
                 partial.unlink()
@@ -92,4 +91,4 @@ class WorkFolder:
             aside.mkdir(exist_ok=True)
             for path in files:
                 path.rename(aside / path.name)
-            print_log(f"Moved an earlier run's files to {aside}; --resume there continues it.", "current")
+            print_log(f"Moved an earlier run's files to {aside}", "current")

@@ -126,3 +126,9 @@ def test_pretrained_none_leaves_nothing_to_download(name):
     set_pretrained(config, "none")
     assert config.load_from is None
     assert not any(part.get("pretrained") or part.get("checkpoint") for part in dicts_in(config.model))
+
+
+def test_pretrained_imagenet_takes_the_place_of_a_whole_model():
+    config = load_config("detr_r50_coco", {"load_from": "other.pth", "model.backbone.init_cfg": None})
+    set_pretrained(config, "imagenet")
+    assert (config.load_from, config.model.backbone.init_cfg.checkpoint) == (None, "imagenet")

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 import real_processes
 import torch
 from real_processes import free_port, two_ranks, with_hook
-from tiny_runs import arguments, assert_same_run, history, names_in, newest, score, train
+from tiny_runs import arguments, assert_same_run, history, names_in, newest, score, train, write_rectangles
 
 from densevit.engine.distributed import find_launcher, rendezvous
 
@@ -73,6 +74,20 @@ def test_resume_after_a_killed_rank(request, tmp_path, model):
     assert newest(work)["meta"]["iter"] == 2
     assert real_processes.run(arguments("train", config, work, "--resume", **options), *two_ranks()) == [0, 0]
     assert_same_run(newest(work), newest(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["mask_rcnn", "detr"])
+def test_a_rank_whose_images_hold_no_objects(request, tmp_path, model):
+    annotations = write_rectangles(tmp_path / "data", train=8, val=2) / "annotations/instances_train2017.json"
+    content = json.loads(annotations.read_text())
+    annotations.write_text(json.dumps(content | {"annotations": content["annotations"][:2]}))
+    options = dict(train_dataloader__dataset__filter_cfg=None, train_cfg__val_interval=2)
+    command = arguments(
+        "train", request.getfixturevalue(model), tmp_path, "--data-root", tmp_path / "data", **options
+    )
+    assert real_processes.run(command, *two_ranks()) == [0, 0]
+    assert [row["skipped"] for row in history(tmp_path)["train"]] == [0] * 4
 
 
 def test_sigterm_to_one_slurm_task_stops_both_at_one_step(upernet, tmp_path):

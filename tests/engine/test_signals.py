@@ -7,6 +7,8 @@ import real_processes
 from real_processes import kill, started, wait_until, with_hook
 from tiny_runs import arguments, assert_same_run, history, names_in, newest, train
 
+from densevit.engine.work_folder import WorkFolder
+
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_signal_to_the_whole_job_saves_first(upernet, finished, tmp_path, name):
@@ -25,6 +27,21 @@ def test_a_validation_that_was_cut_short_is_repeated(upernet, finished, tmp_path
     assert history(tmp_path)["val"] == []
     assert_same_run(train(upernet, tmp_path, "--resume", **options), newest(finished))
     assert [row["step"] for row in history(tmp_path)["val"]] == [3, 4]
+
+
+def test_a_killed_runs_workers_do_not_keep_its_folder(mask_rcnn, tmp_path):
+    """Large masks fill the workers' pipe. Only the main process is killed, as by the kernel or `kill -9`."""
+    options = {
+        "train_dataloader.num_workers": 2,
+        "train_dataloader.dataset.pipeline.2.scale": "(200,160)",
+        "train_cfg.max_epochs": 100,
+        "default_hooks.checkpoint.interval": 1,
+    }
+    with started(arguments("train", mask_rcnn, tmp_path, **options)) as [process]:
+        wait_until((tmp_path / "last_checkpoint").exists, process)
+        process.kill()
+        with WorkFolder(tmp_path).claimed():
+            assert WorkFolder(tmp_path).read_newest()
 
 
 @pytest.mark.slow

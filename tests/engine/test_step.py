@@ -64,6 +64,20 @@ def test_a_step_that_is_not_finite_changes_nothing(upernet, optimizer, poisoned,
     assert step([good])["skipped"] == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "layer"), [("mask_rcnn", "rpn_cls"), ("mask_rcnn", "fc_cls"), ("detr", "heads")]
+)
+def test_one_nan_logit_skips_a_detectors_step(request, model, layer):
+    config = load_config(request.getfixturevalue(model))
+    step = TrainStep(build_model(config), ADAMW, "bf16")
+    part = next(module for name, module in step.model.named_modules() if name.endswith(layer))
+    with torch.no_grad():
+        next(value for name, value in part.named_parameters() if name.endswith("bias"))[0] = torch.nan
+    before = deepcopy(step.model.state_dict())
+    assert step(first_batches(config, 1))["skipped"] == 1
+    torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(monitor, "MOST_SKIPS", 3)
     with pytest.raises(SystemExit, match=r"3 steps in a row .* not finite"):
