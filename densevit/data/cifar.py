@@ -23,24 +23,23 @@ _FORMS = {
 }
 
 
-def find_cifar(root: str | Path, classes: int | None = None) -> Path | None:
+def find_cifar(root: str | Path) -> Path | None:
     """The file of class names, in `root` or in the folder that an archive unpacks to there."""
-    folders = sorted(FOLDERS, key=lambda name: not name.startswith(f"cifar-{classes}-"))
-    candidates = (Path(root, folder, name) for folder in ("", *folders) for name in _FORMS)
+    candidates = (Path(root, folder, name) for folder in ("", *FOLDERS) for name in _FORMS)
     return next((path for path in candidates if path.is_file()), None)
 
 
 @DATASETS.register_module()
 class CIFAR(CheckedDataset):
-    """`split` is "train" or "test". `prefer` is 10 or 100, for a `data_root` that holds both."""
+    """`split` is "train" or "test". Of a `data_root` that holds both sets, this reads CIFAR-100."""
 
     unit = "images"
 
-    def __init__(self, data_root: str = "", split: str = "train", prefer: int = 100, **options: Any) -> None:
+    def __init__(self, data_root: str = "", split: str = "train", **options: Any) -> None:
         if split not in ("train", "test"):
             raise unknown_name("CIFAR split", split, ("train", "test"))
-        self.split, self.names_file = split, find_cifar(data_root, prefer)
-        names = _read_names(self.names_file) if self.names_file else [str(n) for n in range(prefer)]
+        self.split, self.names_file = split, find_cifar(data_root)
+        names = _read_names(self.names_file) if self.names_file else [str(n) for n in range(100)]
         metainfo = {**(options.pop("metainfo", None) or {}), "classes": names}
         super().__init__(metainfo, data_root=str(data_root), **options)
 

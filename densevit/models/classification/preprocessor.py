@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 from densevit.errors import UserError
 from densevit.models.backbones.base import Weights
+from densevit.ops.upload import upload
 from densevit.registry import MODELS
 
 
@@ -39,8 +40,12 @@ class ClassPreprocessor(BaseDataPreprocessor):
         self.num_classes = num_classes
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1), persistent=False)
-        self.erase = v2.RandomErasing(erasing, value="random", inplace=True) if erasing else None
-        mixers = [kind(alpha=alpha) for kind, alpha in ((v2.MixUp, mixup), (v2.CutMix, cutmix)) if alpha]
+        if not 0 <= erasing <= 1 or min(mixup, cutmix) < 0:
+            raise UserError("erasing is a chance from 0 to 1, and mixup and cutmix are 0 or more.")
+        self.erasing, self.eraser = erasing, v2.RandomErasing()
+        with torch.device("cpu"):  # where they draw their shares, whatever the model is built on
+            kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
+            mixers = [kind(alpha=float(alpha)) for kind, alpha in kinds if alpha]
         self.mix = v2.RandomChoice(mixers) if mixers else None
 
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
@@ -49,14 +54,15 @@ class ClassPreprocessor(BaseDataPreprocessor):
         pixels = self.cast_data(pixels if isinstance(pixels, Tensor) else torch.stack(list(pixels)))
         if training and self.mix:
             # torchvision mixes neighbours, which under repeated augmentation are views of one image.
-            order = torch.randperm(len(pixels))
-            pixels, samples = pixels[self.cast_data(order)], [data["data_samples"][i] for i in order.tolist()]
+            order = torch.randperm(len(pixels)).tolist()
+            pixels, samples = pixels[upload(order, pixels.device)], [data["data_samples"][i] for i in order]
         images = (pixels - self.mean).div_(self.std)
         if not training:
             return dict(inputs=images, data_samples=samples)
-        if self.erase:
-            for image in images:
-                self.erase(image)
+        for index in (torch.rand(len(images)) < self.erasing).nonzero().flatten().tolist():
+            box = self.eraser.make_params([images[index]])
+            if box["v"] is not None:  # torchvision would make the noise on the host, and wait for its copy
+                images[index, :, box["i"] : box["i"] + box["h"], box["j"] : box["j"] + box["w"]].normal_()
         targets = self.targets(samples)
         if self.mix:
             images, targets = self.mix(images, targets)
@@ -69,4 +75,4 @@ class ClassPreprocessor(BaseDataPreprocessor):
                 f"The data has the label {max(labels)}, but the model has {self.num_classes} classes. "
                 "Set model.num_classes."
             )
-        return F.one_hot(self.cast_data(torch.tensor(labels)), self.num_classes).float()
+        return F.one_hot(upload(labels, self.mean.device), self.num_classes).float()

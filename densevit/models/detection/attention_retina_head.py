@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from mmdet.models.dense_heads import RetinaHead
 from torch import nn
 
 from densevit.layers.sasa import SASA
+from densevit.models.detection.retina_head import RetinaHead
 from densevit.registry import MODELS
 
 
