@@ -1,0 +1,24 @@
+"""Find where an AlterNet's attention blocks belong, by its build-up rule.
+
+Trains the plain CNN and then each candidate with the config's recipe, and keeps the scores in search.json in
+the work folder. The same command continues a search that was stopped.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from densevit.cli._options import add_run, run_config_from
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_run(parser)
+
+
+def run(args: Namespace) -> None:
+    from densevit.configure.batch import settle_batch
+    from densevit.engine.layout_search import search_layout
+    from densevit.ops import backend
+
+    config = run_config_from(args)
+    settle_batch(config, args.cfg_options)
+    with backend.using(args.backend):
+        search_layout(config, args.device, args.precision, args.compile)
