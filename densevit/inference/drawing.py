@@ -17,6 +17,7 @@ OPACITY = 0.55
 SMALLEST_SIDE = 384  # smaller pictures are enlarged, to make room for the names
 SMALLEST_NAMED_SHARE = 0.003
 _ROWS_AT_ONCE = 128  # keeps the temporary arrays small
+_AVOIDED_TAGS = 100  # a name steps aside for this many before it, so that crowds take linear time
 _SURVEY_SIDE = 160  # the size of the map on which names are placed
 
 
@@ -67,17 +68,19 @@ class Overlay:
         pen = ImageDraw.Draw(picture)
         for box, colour in self.frames:
             pen.rectangle((box * zoom).tolist(), outline=colour, width=round(size / 7))
-        taken = np.empty((0, 4))
+        placed: list[tuple[np.ndarray, str, Colour]] = []
         font, margin = _font(size), size // 4
         for text, x, y, colour, centred in self.tags:
             text = caption(text, width=48)
             width, height = font.getlength(text) + 2 * margin, size + 2 * margin
             left, top = (-width / 2, -height / 2) if centred else (0, -height)
+            taken = np.reshape([box for box, _, _ in placed[-_AVOIDED_TAGS:]], (-1, 4))
             box = _free_place((x * zoom + left, y * zoom + top), (width, height), picture.size, taken)
-            taken = np.vstack([taken[-200:], box])
+            placed.append((box, text, colour))
+        for box, text, colour in reversed(placed):  # the first is the most important, and ends on top
             pen.rectangle(box.tolist(), fill=colour)
             ink = "black" if np.dot(colour, (0.299, 0.587, 0.114)) > 130 else "white"
-            pen.text((box[0] + margin, box[1] + height / 2), text, fill=ink, font=font, anchor="lm")
+            pen.text((box[0] + margin, (box[1] + box[3]) / 2), text, fill=ink, font=font, anchor="lm")
         return picture
 
 
@@ -88,8 +91,8 @@ def _blend(under: np.ndarray, over: np.ndarray) -> np.ndarray:
 def _free_place(
     corner: tuple[float, float], extent: tuple[float, float], size: tuple[int, int], taken: np.ndarray
 ) -> np.ndarray:
-    """A box inside the picture, moved by a line or two from `corner` if that avoids those `taken`."""
-    shifted = np.add(corner, np.outer([0, 1, -1, 2, -2], [0, extent[1] + 1]))
+    """A box inside the picture, moved by a line from `corner` if that avoids those `taken`."""
+    shifted = np.add(corner, np.outer([0, 1, -1], [0, extent[1] + 1]))
     starts = np.maximum(np.minimum(shifted, np.subtract(size, extent)), 0)
     boxes = np.hstack([starts, starts + extent])
     overlaps = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).all(axis=2)

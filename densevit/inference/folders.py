@@ -1,26 +1,28 @@
-"""Predicts many files and writes the results. Reading and writing run beside the model."""
+"""Predicts many files and writes the results. With a GPU, reading and writing run beside the model."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from densevit.data.captions import printable
 from densevit.data.images import read_image
 from densevit.errors import UserError
 from densevit.inference.coco_results import CocoResults
 from densevit.inference.outputs import CLASSES, LABELS, OVERLAYS, RESULTS, Job, claim, json_list
+from densevit.inference.pacing import paced
 from densevit.inference.predictor import Predictor
 from densevit.inference.results import Detections, Segmentation
 
-MOST_THREADS = 4
+# For reading, and as many for writing. The model alone keeps a CPU busy, and each thread holds an image.
+THREADS = {"cpu": 0, "cuda": 3}
 _LARGEST_JPEG_SIDE = 65500
 
 
@@ -28,17 +30,19 @@ def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_scor
     """Writes the results to `out`, and returns why any image was skipped. `min_score` is for drawing."""
     coco = CocoResults(predictor, [job.path for job in jobs]) if predictor.task == "detection" else None
     failures = []
-    console = Console(stderr=True)
+    threads = THREADS[predictor.device.type]
 
-    def predict(advance: Callable[[], None]) -> Iterator[tuple[Job, np.ndarray, Any]]:
-        for job, reading in zip(jobs, _ahead(read_image, ([job.path] for job in jobs), threads), strict=True):
+    def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
+        readings = _ahead(read_image, ([job.path] for job in jobs), threads)
+        for job, read in zip(paced(jobs, "image"), readings, strict=True):
+            culprit = ""  # the reader's messages name the file already
             try:
-                pixels = reading.result()
+                pixels = read()
+                culprit = f"{job.path}: "
                 yield job, pixels, predictor.predict_pixels(pixels)
             except UserError as error:
-                failures.append(printable(str(error) if reading.exception() else f"{job.path}: {error}"))
-                console.out(f"Skipped: {failures[-1]}", highlight=False)
-            advance()
+                failures.append(printable(f"{culprit}{error}"))
+                print(f"Skipped: {failures[-1]}", file=sys.stderr)
 
     def save(job: Job, pixels: np.ndarray, result: Any) -> list[dict[str, Any]]:
         record = dict(file_name=os.fspath(job.path))
@@ -54,28 +58,27 @@ def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_scor
         top = zip(result.labels.tolist(), result.names, result.scores.tolist(), strict=True)
         return [dict(record, classes=[dict(label=k, name=name, score=round(p, 6)) for k, name, p in top])]
 
-    # A CPU is busy with the model; a GPU needs several threads to keep up with it.
-    threads = min(MOST_THREADS, os.cpu_count() or 1) if predictor.device.type == "cuda" else 1
-    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
     try:
         claim(out)
         _write_classes(predictor, coco, out / CLASSES)
-        with json_list(out / RESULTS) as append, progress:
-            task = progress.add_task("Predicting", total=len(jobs))
-            for saving in _ahead(save, predict(lambda: progress.advance(task)), threads):
-                for record in saving.result():
+        with json_list(out / RESULTS) as append:
+            for saving in _ahead(save, predict(), threads):
+                for record in saving():
                     append(record)
     except OSError as error:
         raise UserError(f"Could not write to {out} ({error}). Free space, or change --out.") from error
     return failures
 
 
-def _ahead(function: Callable[..., Any], calls: Iterable[Sequence[Any]], threads: int) -> Iterator[Future]:
-    """Runs the calls in threads, only as far ahead as keeps them busy: the images are large."""
+def _ahead(function: Callable[..., Any], calls: Iterable[Sequence[Any]], threads: int) -> Iterator[Callable]:
+    """For each call, a function that gives its result. Threads run little ahead, since images are large."""
+    if not threads:
+        yield from (partial(function, *arguments) for arguments in calls)
+        return
     with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future] = deque()
+        running: deque[Callable] = deque()
         for arguments in calls:
-            running.append(pool.submit(function, *arguments))
+            running.append(pool.submit(function, *arguments).result)
             if len(running) > threads:
                 yield running.popleft()
         yield from running

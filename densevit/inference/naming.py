@@ -25,11 +25,17 @@ class Naming:
     category_ids: tuple[int | str | None, ...] | None
 
 
-def find_naming(config: Config, dataset: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Naming:
+def count_classes(config: Config, model: object) -> int:
+    """How many classes the model tells apart, or 0 if it does not say."""
+    # A detector has no such attribute, and its proposal network counts only "object".
+    heads = dicts_in([part for name, part in config.model.items() if name != "rpn_head"])
+    return getattr(model, "num_classes", 0) or next(
+        (head["num_classes"] for head in heads if "num_classes" in head), 0
+    )
+
+
+def find_naming(count: int, dataset: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Naming:
     """From the checkpoint; else from the config's data set, if it has as many classes as the model."""
-    # A single output channel tells two classes apart.
-    counts = [part["num_classes"] for part in dicts_in(config.model) if "num_classes" in part]
-    count = max(counts[0], 2 if config.get("default_scope") == "mmseg" else 1) if counts else 0
     if names := class_names(checkpoint):
         known = checkpoint["meta"].get("dataset_meta") or {}
     else:

@@ -8,10 +8,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from densevit.data.images import IMAGE_SUFFIXES, list_images
+from densevit.data.images import IMAGE_SUFFIXES, list_files
 from densevit.errors import UserError
 
 OVERLAYS, LABELS, RESULTS, CLASSES = "overlays", "labels", "results.json", "classes.json"
+# Pillow reads only some of these others. The rest are reported, where leaving them out would be silent.
+_SUFFIXES = IMAGE_SUFFIXES | {".avif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm"}
 _OURS = (OVERLAYS, LABELS, RESULTS, CLASSES)
 _MARKER = ".densevit-predictions"  # says that the files above are from an earlier run, and may be replaced
 
@@ -68,7 +70,7 @@ def _gather(sources: list[Path], out: Path) -> list[Job]:
         if not source.exists():
             raise UserError(f"{source} does not exist. Give images, or folders of them.")
         is_folder = source.is_dir()
-        for path in list_images(source) if is_folder else [source]:
+        for path in list_files(source, _SUFFIXES) if is_folder else [source]:
             if not any(map(path.resolve().is_relative_to, written)):
                 name = (path.relative_to(source) if is_folder else Path(path.name)).with_suffix("")
                 jobs.setdefault(os.path.abspath(path), Job(path, name.as_posix()))

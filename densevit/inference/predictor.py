@@ -20,14 +20,16 @@ from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import datasets_in
 from densevit.engine.compilation import compile_model
 from densevit.engine.device import autocast, choose_device, choose_precision, place
+from densevit.engine.runner import building
 from densevit.errors import UserError
 from densevit.inference import tasks, windows
 from densevit.inference.inputs import Input, read_input
-from densevit.inference.naming import find_naming
+from densevit.inference.naming import count_classes, find_naming
 from densevit.models.build import build_model
 
 SMALLEST_WINDOW = 32
 _TASKS = {"segmentation": tasks.segment, "detection": tasks.detect, "classification": tasks.classify}
+_WITHOUT_CLASSES = ("DepthEstimator", "RPN")
 _IMAGE_LOADERS = ("LoadImage", "LoadImageFromFile")
 
 
@@ -62,12 +64,19 @@ class Predictor:
         datasets = datasets_in(self.config.get("test_dataloader") or self.config.get("val_dataloader"))
         if "model" not in self.config or not datasets or not datasets[0].get("pipeline"):
             raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
+        if self.config.model.get("type") in _WITHOUT_CLASSES:
+            raise UserError(
+                f"A {self.config.model.type} predicts no classes. Use `densevit test` for this config."
+            )
         self.dataset = datasets[0]
         with self.scope(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training
-            self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
-            model = build_model(self.config)
-            self.naming = find_naming(self.config, self.dataset, load_model(model, weights))
+            with building("model or test pipeline"):
+                self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
+                model = build_model(self.config)
+            self.naming = find_naming(
+                count_classes(self.config, model), self.dataset, load_model(model, weights)
+            )
         self.model = place(model, self.device).eval()
         if compile:
             compile_model(self.model, varying_sizes=self.task != "classification", training=False)

@@ -1,6 +1,6 @@
 """Predicts a large image in overlapping windows, each of which the model sees as an image of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
+from densevit.inference.pacing import paced
 from densevit.inference.results import Detections, Segmentation
 
 SAME_OBJECT_IOU = 0.5
@@ -38,12 +39,17 @@ def spans(length: int, window: int, overlap: int) -> list[Span]:
     ]
 
 
+def _windows(pixels: np.ndarray, window: int, overlap: int) -> Iterator[tuple[Span, Span]]:
+    down, across = (spans(length, window, overlap) for length in pixels.shape[:2])
+    return paced(list(product(down, across)), "window")
+
+
 def segment_in_windows(
     predict: Callable[[np.ndarray], Segmentation], pixels: np.ndarray, window: int, overlap: int
 ) -> Segmentation:
     """Each pixel takes its label from the window in which it has the most context."""
     labels = None
-    for down, across in product(*(spans(length, window, overlap) for length in pixels.shape[:2])):
+    for down, across in _windows(pixels, window, overlap):
         part = predict(pixels[down.window, across.window])
         if labels is None:
             labels = np.empty(pixels.shape[:2], part.labels.dtype)
@@ -59,7 +65,7 @@ def detect_in_windows(
     height, width = pixels.shape[:2]
     whole = predict(pixels)
     merged = [whole]
-    for down, across in product(spans(height, window, overlap), spans(width, window, overlap)):
+    for down, across in _windows(pixels, window, overlap):
         part = predict(pixels[down.window, across.window])
         left, top = across.window.start, down.window.start
         bounds = np.array([left, top, across.window.stop, down.window.stop])

@@ -17,6 +17,7 @@ from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
 from densevit.data.scenes import draw_scene
 from densevit.errors import UserError
+from densevit.inference.folders import THREADS
 from densevit.inference.outputs import json_list, plan
 
 NAMES = ('12" tile', "café", "<b>x</b>", "$a_b$", "[/red]", "two\nlines", "{{x}}")
@@ -46,7 +47,13 @@ def weights(tmp_path_factory):
     return save_untrained(load_config("demo"), tmp_path_factory.mktemp("weights") / "w.pth", classes=NAMES)
 
 
-def test_a_folder_gives_label_maps_overlays_and_names(weights, tmp_path):
+@pytest.fixture(params=THREADS.items(), ids=list(THREADS))
+def threads(request, monkeypatch):
+    """Runs on the CPU with each device's number of threads."""
+    monkeypatch.setitem(THREADS, "cpu", request.param[1])
+
+
+def test_a_folder_gives_label_maps_overlays_and_names(weights, tmp_path, threads):
     names = ["in/a.jpg", "in/a.png", "in/A.JPEG", "in/a-2.png", "in/sub folder/é.v1.png", "other/a.jpg"]
     paths = [scene(tmp_path / name, seed, (400, 70 + seed)) for seed, name in enumerate(names)]
     (tmp_path / "in" / "notes.txt").touch()
@@ -65,15 +72,16 @@ def test_a_folder_gives_label_maps_overlays_and_names(weights, tmp_path):
     assert tuple(each["name"] for each in read(out / "classes.json")) == NAMES
 
 
-def test_unreadable_files_are_reported_and_the_rest_done(weights, tmp_path, capsys):
+def test_unreadable_files_are_reported_and_the_rest_done(weights, tmp_path, capsys, threads):
     whole = scene(tmp_path / "in" / "z.jpg")
     (tmp_path / "in" / "[b]cut.jpg").write_bytes(whole.read_bytes()[:900])
     (tmp_path / "in" / "empty.png").touch()
-    with pytest.raises(SystemExit, match="2 skipped"):
+    (tmp_path / "in" / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(SystemExit, match="3 skipped"):
         predict("demo", weights, tmp_path / "in", out=tmp_path / "out")
     assert [record["file_name"] for record in read(tmp_path / "out" / "results.json")] == [str(whole)]
     report = capsys.readouterr().err
-    assert "[b]cut.jpg" in report and "empty.png" in report
+    assert "[b]cut.jpg" in report and "empty.png" in report and "phone.HEIC" in report
 
 
 def test_results_may_go_among_the_inputs_again_and_again(weights, tmp_path):
@@ -103,6 +111,8 @@ def test_the_users_own_labels_are_not_overwritten(weights, tmp_path):
         (["--min-score", "30"], "from 0 to 1"),
         (["--window", "64", "--overlap", "64"], "three quarters"),
         (["--overlap", "8"], "window's size"),
+        (["--cfg-options", "model.backbone.dpeth=1"], "Could not build.*dpeth"),
+        (["--cfg-options", "model.type=DepthEstimator"], "no classes"),
     ],
 )
 def test_mistakes_are_named(weights, tmp_path, words, message):
@@ -187,6 +197,13 @@ def test_a_classifier_writes_its_top_classes(tmp_path):
     assert [each["name"] for each in record["classes"]] == densevit.Predictor(config, weights, "cpu")(
         path
     ).names
+
+
+def test_long_work_shows_the_time_left(weights, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("densevit.inference.pacing.SECONDS_BETWEEN_LINES", 0)
+    predict("demo", weights, scene(tmp_path / "a.png"), "--window", 70, out=tmp_path / "out")
+    report = capsys.readouterr().out
+    assert "window 1/2" in report and "image 1/1" in report and "left" in report
 
 
 def test_an_interrupted_list_is_valid_json(tmp_path):
