@@ -109,7 +109,9 @@ def test_roboflow_masks(root):
         ([0, 100, 255], "a\nb\nc", ["a", "b", "c"]),
         ([1, 2, 3], "a\nb\nc", ["a", "b", "c"]),
         ([0, 0, 0, 1, 2], "a\nb", ["background", "a", "b"]),
-        ([0, 1, 2], "a\nb", ["a", "b", None]),
+        ([0, 1, 2], "background\na", ["background", "a", None]),
+        ([0, 0, 0, 1, 3], "a\nb\nc", ["background", "a", "c"]),
+        ([0] * 6 + [1, 2, 3, 4] * 2 + [5], "a\nb\nc\nd\ne", [*"abcde", None]),
         ([0, 1, 2], "unlabelled\na\nb", [None, "a", "b"]),
         ([0, 7, 3], "7 road\n3: sky", ["background", "road", "sky"]),
         ([GREEN, RED], "rust:200,0,0\nmoss:0,200,0", ["moss", "rust"]),
@@ -136,8 +138,7 @@ def test_more_than_255_classes_get_another_ignore_index(root):
 
 
 def test_ambiguous_folders_get_a_message(root):
-    write_pairs(root, bands([0, 1]))
-    save(bands([0, 1, 2]), root / "masks/train/0.png")
+    write_pairs(root, bands([0, 1, 2]))
     (root / "classes.txt").write_text("a\nb")
     with pytest.raises(SystemExit, match=r"0, 1, 2 .*0\.png.*unclear.*Begin each line with its value"):
         init(START, root)

@@ -38,6 +38,9 @@ class Census:
                     self.index_of_colour.setdefault(colour, code)
         self.codes = sorted(self.pixels)
 
+    def run_length(self, code: int) -> float:
+        return self.pixels[code] / self.runs[code]
+
     def __str__(self) -> str:
         return listing([str(value_of(code)) for code in self.codes], 15)
 
@@ -87,7 +90,7 @@ def _indices(listed: ClassList, census: Census) -> list[int]:
 
 def _refuse_blends(census: Census) -> None:
     """Smoothed edges would each become a class. Such values come a pixel at a time, between solid ones."""
-    lengths = {code: census.pixels[code] / census.runs[code] for code in census.codes}
+    lengths = {code: census.run_length(code) for code in census.codes}
     thin = [code for code, length in lengths.items() if length < 2.5]
     if len(census.codes) > MAX_VALUES or (
         len(thin) >= max(4, len(lengths) / 4) and max(lengths.values()) > 5
@@ -115,6 +118,16 @@ def _unnamed(census: Census, remarks: list[str]) -> dict[int, str]:
     return {code: f"class {value_of(code)}" for code in codes}
 
 
+def _looks_unlabelled(census: Census, code: int) -> bool:
+    """Whether a value comes as small scraps between many classes, in nearly every mask."""
+    return (
+        len(census.codes) > 5
+        and census.files[code] >= 0.9 * census.count
+        and census.pixels[code] < census.pixels.total() / 10
+        and census.run_length(code) < census.run_length(0) / 2
+    )
+
+
 def _in_order(listed: ClassList, census: Census, remarks: list[str]) -> dict[int, str]:
     """Matches a plain list of names to the values."""
     names, count, source = listed.names, len(listed.names), listed.path.name
@@ -126,7 +139,7 @@ def _in_order(listed: ClassList, census: Census, remarks: list[str]) -> dict[int
     if count == 1 and len(census.codes) == 2 and census.codes[0] == 0:
         return {0: "background", census.codes[1]: names[0]}
     values = set(census.codes) - {-1, 65535} - ({255} if count < 255 else set())
-    if len(census.codes) == count and (count == 2 or not values <= set(range(count))):
+    if len(census.codes) == count and (census.codes == [0, 255] or not values <= set(range(count + 1))):
         return dict(zip(census.codes, names, strict=True))
     has_background = names[0].strip("_").lower() in _BACKGROUND
     if values <= set(range(count)) and (0 in values or has_background):
@@ -134,14 +147,15 @@ def _in_order(listed: ClassList, census: Census, remarks: list[str]) -> dict[int
     if values <= set(range(1, count + 1)) and count in values and not has_background:
         return dict(enumerate(names, 1))
     if values <= set(range(count + 1)) and {0, count} <= values:
-        # One value too many. A background fills most pixels; unlabelled ones are in nearly every mask.
-        if not has_background and census.pixels[0] > census.pixels.total() / 2:
+        # One value too many: either 0 is a background without a name, or the last marks unlabelled pixels.
+        unlabelled = has_background or _looks_unlabelled(census, count)
+        if not unlabelled and census.pixels[0] > census.pixels.total() / 2:
             remarks.append(
                 f"The masks have one value more than {source} has names. 0 fills most pixels and is read as "
                 "the background."
             )
             return dict(enumerate(["background", *names]))
-        if has_background or census.files[count] >= 0.9 * census.count:
+        if has_background or (unlabelled and census.pixels[0] < census.pixels.total() / 2):
             remarks.append(
                 f"The masks have one value more than {source} has names. {count} is read as unlabelled, and "
                 f"0 as {names[0]!r}."
