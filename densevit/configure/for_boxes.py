@@ -64,7 +64,7 @@ def fit_detector(config: Config, splits: list[Split], changes: list[str]) -> Non
         changes.append(
             "Masks stay polygons while loading (poly2mask=False), as bitmaps would fill the memory."
         )
-    metric = dict(
+    metric: dict[str, Any] = dict(
         type="densevit.CocoMetric", metric=["bbox", "segm"] if predicts_masks(config.model) else ["bbox"]
     )
     most = max(survey.most_objects for survey in surveys)

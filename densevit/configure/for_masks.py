@@ -37,8 +37,8 @@ def use_mask_folders(
     for part in dicts_in(list(config.values())):
         if "seg_pad_val" in part:
             part["seg_pad_val"] = ignore_index
-    folders = (str(root / folder) for folder in splits["train"]["data_prefix"].values())
-    images, masks = pair_files(*folders, splits["train"].get("mask_suffix", ""))
+    image_folder, mask_folder = (str(root / folder) for folder in splits["train"]["data_prefix"].values())
+    images, masks = pair_files(image_folder, mask_folder, splits["train"].get("mask_suffix", ""))
     datasets = {role: dict(type="densevit.SegDataset", **found, **encoding) for role, found in splits.items()}
     return datasets, sorted(images.keys() & masks.keys())
 

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from densevit.errors import UserError
 
 MAX_PIXELS = 80_000_000
+_BAND_PIXELS = 2**20
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"})
 
 ImageSource = str | os.PathLike[str] | Image.Image
@@ -90,13 +91,21 @@ def read_image(source: ImageSource) -> np.ndarray:
     """
     with open_image(source) as image:
         check_mode(name_of(source), image)
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):
-            return cv2.cvtColor((np.asarray(upright) >> 8).astype(np.uint8), cv2.COLOR_GRAY2BGR)
+        upright = image.copy() if image is source else image  # a caller's image stays as it is
+        ImageOps.exif_transpose(upright, in_place=True)
         upright.info.pop("transparency", None)
-        return cv2.cvtColor(
-            np.asarray(upright if upright.mode == "RGB" else upright.convert("RGB")), cv2.COLOR_RGB2BGR
-        )
+        width, height = upright.size
+        pixels = np.empty((height, width, 3), np.uint8)
+        rows = max(1, _BAND_PIXELS // max(width, 1))
+        for top in range(0, height, rows):  # each conversion makes a copy, which a band keeps small
+            pixels[top : top + rows] = _as_bgr(upright.crop((0, top, width, min(top + rows, height))))
+        return pixels
+
+
+def _as_bgr(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I;16"):
+        return (np.asarray(image) >> 8)[..., None]
+    return cv2.cvtColor(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR)
 
 
 def inspect_image(path: str) -> tuple[int, int, bool]:

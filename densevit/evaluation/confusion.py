@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -33,7 +34,7 @@ def write_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> N
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.7
     )
     names = [caption(classes[label]) for label in shown]
-    text = dict(parse_math=False, fontsize=9 if numbered else 7)
+    text: dict[str, Any] = dict(parse_math=False, fontsize=9 if numbered else 7)
     axes.set_xticks(range(len(shown)), names, rotation=90, **text)
     axes.set_yticks(range(len(shown)), names, **text)
     axes.set(xlabel="Predicted", ylabel="True")

@@ -29,6 +29,13 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, value):
     assert inspect_image(str(path))[:2] == upright.shape[1::-1]
 
 
+def test_a_large_image_is_read_in_bands_and_a_callers_image_is_not_changed(tmp_path):
+    stored = photo((900, 1300))
+    with Image.open(save(stored, tmp_path / "a.png", exif=orientation(6), compress_level=1)) as image:
+        np.testing.assert_array_equal(read_image(image), np.rot90(np.asarray(stored), -1)[..., ::-1])
+        assert image.size == (900, 1300)
+
+
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16"])
 def test_every_mode_gives_the_same_pixels(tmp_path, mode):
     grey = photo().convert("L")

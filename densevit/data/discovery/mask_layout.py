@@ -47,7 +47,7 @@ def find_mask_splits(root: Path, remarks: list[str]) -> dict[str, dict[str, Any]
             break
     else:
         raise UserError(f"Found no images with masks in {root}. {_HELP}")
-    splits = {}
+    splits: dict[str, dict[str, Any]] = {}
     for role, folder in choose_splits(pairs, remarks).items():
         image_folder, _, suffix = pairs[folder]
         splits[role] = dict(data_prefix=dict(img_path=image_folder, seg_map_path=folder))
