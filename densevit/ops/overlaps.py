@@ -48,15 +48,16 @@ def _by_sweeps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     fixed point is the greedy result. The host waits once for each check, and checks ever more rarely.
     """
     sets, count, _ = boxes.shape
-    suppresses = boxes.new_empty(sets, count, count, dtype=torch.bfloat16)
+    suppresses = boxes.new_empty(sets, count, count, dtype=torch.half if boxes.is_cuda else torch.float32)
     step = max(PAIRS_AT_ONCE // count**2, 1)
     for part, target in zip(boxes.split(step), suppresses.split(step), strict=True):
         target.copy_((pairwise_iou(part, part) > threshold).triu_(1))
     kept = candidates = valid[:, None].to(suppresses.dtype)
     sweeps = FIRST_SWEEPS
     while True:
-        for _ in range(sweeps):
-            before, kept = kept, torch.baddbmm(candidates, kept, suppresses, alpha=-1).relu_()
+        with torch.autocast(boxes.device.type, enabled=False):
+            for _ in range(sweeps):
+                before, kept = kept, torch.baddbmm(candidates, kept, suppresses, alpha=-1).relu_()
         if torch.equal(before, kept):
             return kept[:, 0].bool()
         sweeps *= 2

@@ -34,7 +34,9 @@ def pyramid_roi_align(
     """
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     rois = rois.detach().to(dtype).nan_to_num(0, 0, 0)
-    if backend.is_plain() or len(rois) == 0:
+    if len(rois) == 0:  # every map still gets its gradient, of zeros
+        return torch.cat([level[:0, :, :1, :1] for level in maps]).repeat(1, 1, size, size)
+    if backend.is_plain():
         pooled = rois.new_zeros(len(rois), maps[0].shape[1], size, size)
         for level, (features, stride) in enumerate(zip(maps, strides, strict=True)):
             here = levels == level

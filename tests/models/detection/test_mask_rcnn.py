@@ -9,11 +9,11 @@ from tiny_detectors import batch, losses_and_gradients, tiny_config, twins
 from torch.testing import assert_close
 
 from densevit.benchmark.synchronisations import count_synchronisations
+from densevit.configure.overrides import dicts_in
 from densevit.engine.compilation import compiled_parts
 from densevit.errors import UserError
 from densevit.models.build import build_model
 from densevit.models.detection import box_head, sampling
-from densevit.ops import overlaps
 
 FEW = {
     "model.train_cfg.rpn_proposal.nms_pre": 300,
@@ -140,6 +140,23 @@ def test_detections_do_not_depend_on_how_many_candidates_are_tried(monkeypatch, 
     assert_close(*results, rtol=1e-5, atol=1e-3)
 
 
+def test_the_parts_drop_into_cascade_mask_rcnn(monkeypatch):
+    few = {key: value for key, value in FEW.items() if "rcnn.sampler" not in key}
+    config = tiny_config("mmdet::cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", few)
+    for part in dicts_in(config.model):
+        if part.get("type") in ("RPNHead", "SingleRoIExtractor", "Shared2FCBBoxHead", "FCNMaskHead"):
+            part["type"] = f"densevit.{part['type']}"
+        if "allowed_border" in part:
+            part["allowed_border"] = -1
+    draw_in_order(monkeypatch, False)
+    ours, stock = twins(config)
+    with torch.no_grad():
+        found, expected = (model.eval().test_step(batch((0,)))[0].pred_instances for model in (ours, stock))
+    assert_close(found.bboxes, expected.bboxes, rtol=0, atol=1e-3)
+    assert (found.masks != expected.masks).sum() <= 1e-4 * expected.masks.sum()
+    assert_same_training(ours.train(), stock.train(), lambda: batch((5, 2)))
+
+
 def test_without_detections_the_masks_are_empty():
     model = build_model(tiny_config(options={"model.test_cfg.rcnn.score_thr": 1.0})).eval()
     assert [image.pred_instances.masks.shape for image in model.test_step(batch((0,)))] == [(0, 130, 212)]
@@ -176,10 +193,9 @@ def test_mixed_precision_keeps_positions_exact(monkeypatch, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_step_waits_rarely_at_any_batch_size(monkeypatch, device):
-    monkeypatch.setattr(overlaps, "_set_by_set", overlaps._by_sweeps)  # what a GPU runs
+def test_a_step_waits_rarely_at_any_batch_size(device):
     ours = models()[0].to(device)
-    for counts in [(9, 2), (3, 0, 1, 8, 2, 5)]:
+    for counts in [(9, 2), (0, 0), (3, 0, 1, 8, 2, 5)]:
         data = batch(counts)
         waits = count_synchronisations(lambda data=data: losses_and_gradients(ours, data), device)
         assert waits.total() <= 6, waits
