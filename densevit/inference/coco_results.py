@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.logging import print_log
 
 from densevit.data.coco_file import CocoFile, read_coco
 from densevit.data.pairing import normal
@@ -25,7 +26,11 @@ class CocoResults:
     def __init__(self, predictor: Predictor, paths: Sequence[Path]) -> None:
         root = Path(predictor.dataset.get("data_root") or "")
         annotations = root / (predictor.dataset.get("ann_file") or "")
-        file = read_coco(annotations) if annotations.suffix == ".json" and annotations.is_file() else None
+        file = (
+            read_coco(annotations)
+            if annotations.suffix.lower() == ".json" and annotations.is_file()
+            else None
+        )
         self.category_ids = _category_ids(predictor, file)
         self.image_ids = dict(zip(paths, _image_ids(paths, file), strict=True))
 
@@ -54,33 +59,43 @@ def _category_ids(predictor: Predictor, file: CocoFile | None) -> list[Id]:
     """The file's; else those of the training data; else COCO's, for its classes; else a count from 1."""
     from mmdet.datasets import CocoDataset
 
-    classes = predictor.classes
+    classes = [_spelling(name) for name in predictor.classes]
     is_coco = tuple(name.replace("_", " ") for name in classes[:80]) == CocoDataset.METAINFO["classes"]
     numbers = (number for number in count(1) if not is_coco or number not in _UNUSED_IN_COCO)
     usual = predictor.naming.category_ids or [next(numbers) for _ in classes]
-    listed = file.categories if file else {}
+    listed = {_spelling(name): known for name, known in file.categories.items()} if file else {}
     if all(listed.get(name, known) == known for name, known in zip(classes, usual, strict=True)):
         return _completed(usual, listed.values())
     return _completed([listed.get(name) for name in classes], listed.values())
 
 
 def _image_ids(paths: Sequence[Path], file: CocoFile | None) -> list[Id]:
-    """The ids in the file; if it lists none of the images, the numbers that are their names, as in COCO."""
+    """The file's; else the number that is an image's name, as in COCO, unless the file uses that."""
+    images = file.images if file else []
+    reserved = {image.id for image in images}
     listed: dict[str, Id | None] = {}
-    for image in file.images if file else ():
-        parts = image.file.split("/")
-        for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-            listed[ending] = None if ending in listed else image.id
+    for image in images:
+        listed |= {ending: None if ending in listed else image.id for ending in _endings(image.file)}
+    ids = [next((listed[end] for end in _endings(path.absolute()) if end in listed), None) for path in paths]
+    if file:
+        known = len(ids) - ids.count(None)
+        print_log(
+            f"Ids follow the config's annotation file, which lists {known} of {len(ids)} images.", "current"
+        )
+    for index, path in enumerate(paths):
+        if ids[index] is None and path.stem.isdecimal() and int(path.stem) not in reserved:
+            ids[index] = int(path.stem)
+    return _completed(ids, reserved)
 
-    def from_file(path: Path) -> Id | None:
-        parts = normal(os.path.abspath(path)).split("/")
-        endings = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((listed[ending] for ending in endings if ending in listed), None)
 
-    ids = [from_file(path) for path in paths]
-    if not any(found is not None for found in ids):
-        ids = [int(path.stem) if path.stem.isdecimal() else None for path in paths]
-    return _completed(ids, listed.values())
+def _endings(path: str | Path) -> list[str]:
+    """a/b/c, b/c and c: an annotation file and the user may reach an image by different paths."""
+    parts = _spelling(os.fspath(path)).casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _spelling(name: str) -> str:
+    return " ".join(normal(name).split())
 
 
 def _completed(ids: Sequence[Id | None], reserved: Iterable[Id | None]) -> list[Id]:

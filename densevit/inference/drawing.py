@@ -95,8 +95,8 @@ def _free_place(
     shifted = np.add(corner, np.outer([0, 1, -1], [0, extent[1] + 1]))
     starts = np.maximum(np.minimum(shifted, np.subtract(size, extent)), 0)
     boxes = np.hstack([starts, starts + extent])
-    overlaps = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).all(axis=2)
-    return boxes[overlaps.any(axis=1).argmin()]
+    overlaps = ((boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])).min(axis=2)
+    return boxes[overlaps.sum(axis=1).argmin()]
 
 
 @cache

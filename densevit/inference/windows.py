@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -76,7 +76,7 @@ def detect_in_windows(
             ]
         cut = (abs(part.boxes - bounds) <= max(_EDGE * window, 1)) & (bounds != (0, 0, width, height))
         merged.append(part.select(np.flatnonzero(~cut.any(axis=1))))
-    fields = {
+    fields: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in merged])
         for name in ("labels", "scores", "boxes")
     }

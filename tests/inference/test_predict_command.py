@@ -1,6 +1,7 @@
 import json
 import shutil
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
 from densevit.data.scenes import draw_scene
 from densevit.errors import UserError
+from densevit.inference.coco_results import CocoResults
 from densevit.inference.folders import THREADS
+from densevit.inference.naming import Naming
 from densevit.inference.outputs import json_list, plan
 
 NAMES = ('12" tile', "café", "<b>x</b>", "$a_b$", "[/red]", "two\nlines", "{{x}}")
@@ -216,3 +219,19 @@ def test_an_interrupted_list_is_valid_json(tmp_path):
 def test_an_empty_folder_is_an_error(tmp_path):
     with pytest.raises(UserError, match="no image"):
         plan([tmp_path], tmp_path / "out")
+
+
+def test_ids_are_found_under_other_spellings_and_never_shared(tmp_path):
+    files = {7: "C:\\export\\cafe\u0301.JPG", 3: "left/a.jpg", 4: "right/a.jpg"}
+    images = [dict(id=number, file_name=name, width=9, height=9) for number, name in files.items()]
+    content = dict(images=images, annotations=[], categories=[dict(id=1, name="cafe\u0301")])
+    (tmp_path / "ids.JSON").write_text(json.dumps(content))
+    predictor = SimpleNamespace(
+        dataset=dict(data_root=tmp_path, ann_file="ids.JSON"),
+        classes=("dog", "café"),
+        naming=Naming((), (), None),
+    )
+    paths = [tmp_path / name for name in ("café.jpg", "right/a.jpg", "a.jpg", "3.jpg", "0020.jpg", "20.png")]
+    results = CocoResults(predictor, paths)
+    assert results.category_ids == [2, 1]
+    assert list(results.image_ids.values()) == [7, 4, 21, 22, 20, 23]
