@@ -15,7 +15,7 @@ def resized_logits(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
 
 
 def resized_argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    """`resized_logits(...).argmax(0)`. The matrices are on the host, and mostly zero."""
+    """`resized_logits(...).argmax(0)`. The matrices are on the host, mostly zero and never negative."""
     if backend.is_plain():
         return resized_logits(logits, down, across).argmax(0)
     if backend.is_triton(logits):
@@ -31,13 +31,17 @@ def resized_argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
             strip = logits[:, source_rows].transpose(0, 1)[:, None].to(down.dtype).contiguous()
             for columns, source_columns in column_bands:
                 matrices = down[rows, source_rows], across[columns, source_columns]
-                labels[rows, columns] = _best(resize_tile(strip[..., source_columns], *matrices)[:, 0])
+                labels[rows, columns] = _best(strip[..., source_columns], *matrices)
     return labels
 
 
-def _best(tile: Tensor) -> Tensor:
-    """argmax over axis 1 of [H, K, W]. On a CPU argmax is not vectorised, but max pooling is."""
-    if not tile.is_cpu:
-        return tile.argmax(1)
-    classes_as_pixels = tile.transpose(1, 2)[..., None]
-    return F.max_pool2d(classes_as_pixels, (tile.shape[1], 1), return_indices=True)[1][..., 0, 0]
+def _best(source: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    """The labels of one tile, from its source [h, 1, K, w]."""
+    if not source.is_cpu:
+        return resize_tile(source, down, across)[:, 0].argmax(1)
+    # A class that is below one other class all over the source cannot win anywhere in the tile.
+    leader = source[:, :, source.sum((0, 1, 3)).argmax(), None]
+    rivals = (~(source < leader).all((0, 1, 3))).nonzero()[:, 0]
+    # On a CPU argmax is not vectorised, but max pooling is.
+    classes_as_pixels = resize_tile(source[:, :, rivals], down, across).permute(0, 3, 2, 1)
+    return rivals[F.max_pool2d(classes_as_pixels, (len(rivals), 1), return_indices=True)[1][..., 0, 0]]

@@ -5,7 +5,7 @@ stacks the weights of all paths. The function is the paper's.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -79,6 +79,8 @@ class Block(nn.Module):
 class ConvNorm(nn.Module):
     """A convolution without bias, its norm, and Hardswish unless `linear`."""
 
+    compiled_methods = ("forward",)
+
     def __init__(
         self,
         width: int,
@@ -140,7 +142,7 @@ class Stage(nn.Module):
         self.out_width = sizes.widths[min(index + 1, len(sizes.widths) - 1)]
         self.interaction = ConvNorm(width * (1 if summed else paths + local_branch), self.out_width, norm_cfg)
 
-    def forward(self, x: Tensor, run: Any) -> Tensor:
+    def forward(self, x: Tensor, run: Callable[..., Tensor]) -> Tensor:
         """NCHW to NCHW. `run` calls a block."""
         patches: list[Tensor] = []
         for embedding in self.embeddings:

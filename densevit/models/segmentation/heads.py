@@ -22,7 +22,7 @@ from densevit.registry import MODELS
 class LeanHead(BaseDecodeHead):
     """A head whose cross-entropy never holds full-size logits."""
 
-    compiled_methods = ("forward",)
+    compiled_methods = ("forward", "pixel_losses")
 
     def cls_seg(self, features: Tensor) -> Tensor:
         if self.dropout is None or not self.dropout.training:
@@ -31,7 +31,10 @@ class LeanHead(BaseDecodeHead):
         return lean(lambda features, kept: self.conv_seg(features * kept), features, kept)
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
-        return pixel_losses(self, seg_logits, self._stack_batch_gt(batch_data_samples).squeeze(1))
+        return self.pixel_losses(seg_logits, self._stack_batch_gt(batch_data_samples).squeeze(1))
+
+    def pixel_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return pixel_losses(self, logits, labels)
 
 
 @MODELS.register_module()

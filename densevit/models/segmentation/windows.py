@@ -14,6 +14,8 @@ from densevit.errors import UserError
 from densevit.ops.resampling import resize_matrix, resize_rows
 from densevit.ops.resized_argmax import resized_argmax
 
+ROWS_AT_ONCE = 1024  # so that a large label map is not held twice
+
 
 class Windows:
     """Windows of size `crop`, `stride` apart, that cover an input of `size`; all are (height, width)."""
@@ -79,8 +81,8 @@ class _Canvas:
         mosaic = torch.cat([*self.held, strip], dim=1) if self.held else strip
         start = self.arrived - mosaic.shape[1]
         ready = ((before < self.end) & (self.end <= self.arrived)).nonzero()[0]
-        if len(ready):
-            rows = slice(ready[0], ready[-1] + 1)
+        for first in ready[::ROWS_AT_ONCE]:
+            rows = slice(first, min(first + ROWS_AT_ONCE, ready[-1] + 1))
             self.labels[rows] = resized_argmax(mosaic, self.down[rows, start : self.arrived], self.across)
         still_needed = self.first[self.end > self.arrived].min(initial=self.arrived)
         self.held = [mosaic[:, still_needed - start :]]
