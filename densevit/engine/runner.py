@@ -43,6 +43,8 @@ def building(part: str) -> Iterator[None]:
 class Runner(mmengine.runner.Runner):
     """Builds the model, hooks and logs. The process group, if any, must exist already."""
 
+    model: Any
+
     def __init__(self, config: Config, device: torch.device, seed: int | None = None) -> None:
         self.device = device
         self.folder = WorkFolder(config.work_dir)

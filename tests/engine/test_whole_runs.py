@@ -6,12 +6,22 @@ import sys
 from pathlib import Path
 
 import pytest
+from mmengine.runner import Runner
 from PIL import Image
 from tiny_runs import arguments, history, newest, score, train
 
 from densevit import cli
+from densevit.configure.loading import load_config
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_a_stock_runner_trains_a_shipped_config_from_our_checkpoint(upernet, finished, tmp_path):
+    options = dict(work_dir=str(tmp_path), load_from=str(finished / "iter_4.pth"))
+    runner = Runner.from_cfg(load_config(upernet, options | {"train_cfg.max_iters": 1}))
+    assert runner.test() | {"step": 4} == history(finished)["val"][0]
+    runner.train()
+    assert score(upernet, tmp_path, tmp_path / "iter_1.pth") == runner.test()
 
 
 @pytest.mark.slow
