@@ -107,7 +107,7 @@ def convert_resnet(state: State, eps: float = 1e-5) -> State:
     for conv in {key.partition(".normalization.")[0] for key in state if ".normalization." in key}:
         keys = [f"{conv}.normalization.{name}" for name in ("weight", "bias", "running_mean", "running_var")]
         if all(key in state for key in keys):
-            weight, bias, mean, variance = (state.pop(key).double() for key in keys)
-            scale = weight / (variance + eps).sqrt()
+            weight, bias, mean, variance = (state.pop(key).float() for key in keys)
+            scale = weight * (variance + eps).rsqrt()
             state[f"{conv}.scale"], state[f"{conv}.shift"] = scale.view(-1, 1, 1, 1), bias - mean * scale
     return state

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.models.detr.conversion import convert_resnet
+from densevit.ops import backend
 from densevit.registry import MODELS
 
 
@@ -40,6 +41,8 @@ class FoldedConv(nn.Conv2d):
         nn.init.kaiming_normal_(self.weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
+        if backend.is_plain():
+            return super().forward(x) * self.scale[:, 0] + self.shift[:, None, None]
         return F.conv2d(x, self.weight * self.scale, self.shift, self.stride, self.padding, self.dilation)
 
 
@@ -97,7 +100,7 @@ class FrozenResNet(Backbone):
         self.freeze()
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.stem(images.contiguous(memory_format=torch.channels_last))
+        x = self.stem(images if backend.is_plain() else images.contiguous(memory_format=torch.channels_last))
         x = F.max_pool2d(x, 3, stride=2, padding=1).relu()  # the two commute, and this map is the smaller
         for stage in self.stages:
             for block in stage.children():
