@@ -1,7 +1,7 @@
 """Measures configs for `densevit benchmark`, each beside the peer if there is one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmengine import Config
@@ -13,6 +13,8 @@ from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
 from densevit.configure.loading import task_of
+from densevit.engine.precision import precision_for
+from densevit.engine.runs import test
 from densevit.errors import UserError
 
 SCORES = {"mIoU": "mIoU", "bbox_mAP": "box AP", "segm_mAP": "mask AP", "top1": "top-1"}
@@ -23,6 +25,7 @@ class Job:
     """One kind of step. Without a size, it is the config's usual one."""
 
     setting: Setting
+    precision: str  # as asked for: "auto" depends on the model
     training: bool
     images: int
     size: Size | None = None
@@ -50,9 +53,11 @@ def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Seque
 def compare(config: Config, peer: Config | None, job: Job) -> Figures:
     """The figures of both sides, and the error between their outputs if they can share weights."""
     size, setting = job.size or usual_size(config), job.setting
-    result: Figures = dict(images=job.images, size=size, precision=setting.precision)
     with setting.applied(), DefaultScope.overwrite_default_scope(config.get("default_scope")):
         ours, stock = random_model(config, size), {}
+        precision = precision_for(ours, config, job.precision, setting.device, job.training)
+        setting = replace(setting, precision=precision)
+        result: Figures = dict(images=job.images, size=size, precision=precision)
         if peer is not None:
             theirs = random_model(peer, size)
             if share_weights(ours, theirs):
@@ -68,8 +73,6 @@ def compare(config: Config, peer: Config | None, job: Job) -> Figures:
 
 def score(config: Config, weights: str, device: str, precision: str, folder: Path) -> dict[str, float]:
     """The headline scores of `densevit test`, in per cent."""
-    from densevit.engine.runs import test
-
     config.work_dir = str(folder)
     metrics = {
         name.rpartition("/")[2]: value for name, value in test(config, weights, device, precision).items()

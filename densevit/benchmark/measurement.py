@@ -24,7 +24,7 @@ WARMUP_CALLS = 3  # compilation, cuDNN's tuning and graph capture end within the
 
 @dataclass
 class Side:
-    """One party's work. The model's and the optimiser's tensors count towards its peak memory."""
+    """One party's work. The model's and the optimiser's tensors count as peak but not working memory."""
 
     work: Work
     model: nn.Module | None = None
@@ -34,7 +34,8 @@ class Side:
 
     def resident(self) -> list[Tensor]:
         weights = [] if self.model is None else [*self.model.parameters(), *self.model.buffers()]
-        return weights + (tree_leaves(list(self.optimizer.state.values())) if self.optimizer else [])
+        state = tree_leaves(list(self.optimizer.state.values())) if self.optimizer else []
+        return weights + [value for value in state if isinstance(value, Tensor)]
 
 
 def measure(
@@ -68,6 +69,7 @@ def _inspect(side: Side, setting: Setting) -> Figures:
     figures = {
         "warmup": warmup,
         "peak_memory": peak + held_by(side.resident()),
+        "working_memory": peak,
         "top_kernels": top_kernels(events, setting.on_gpu),
     }
     if side.model is not None:

@@ -7,6 +7,11 @@ from densevit.benchmark.measurement import Figures
 from densevit.benchmark.timing import Timing
 from densevit.data.captions import printable
 
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
 # Each figure's heading, and how it is written.
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "parameters": ("parameters", lambda count: f"{count / 1e6:.2f} M"),
@@ -14,7 +19,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "operations": ("operations", "{:,}".format),
     "synchronisations": ("synchronisations", "{:,}".format),
     "time": ("time", lambda timing: str(Timing(**timing))),
-    "peak_memory": ("peak memory", lambda size: f"{size / 2**20:,.0f} MiB"),
+    "peak_memory": ("peak memory", _mebibytes),
+    "working_memory": ("working memory", _mebibytes),
 }
 
 

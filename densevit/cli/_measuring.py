@@ -24,12 +24,12 @@ def add_measuring(parser: ArgumentParser, out: str) -> None:
     parser.add_argument("--out", metavar="DIR", default=out, help=f"for the results (default: {out})")
 
 
-def setting_from(args: Namespace, training: bool, small: bool = False) -> "Setting":
+def setting_from(args: Namespace, small: bool = False) -> "Setting":
     from densevit.benchmark.setting import Setting
     from densevit.engine.device import choose_device, choose_precision
 
     device = choose_device(args.device)
-    precision = choose_precision(args.precision, device, training)
+    precision = choose_precision(args.precision, device, training=True)
     return Setting(device, precision, args.compile, args.backend, args.repeats, small)
 
 

@@ -41,8 +41,9 @@ def run(args: Namespace) -> None:
     configs = [config_from(Namespace(**vars(args), config=name)) for name in args.configs]
     peer = load_config(args.against) if args.against else None
     size = tuple(args.size) if args.size else None
+    setting = setting_from(args)
     jobs = [
-        Job(setting_from(args, training), training, args.batch_size or (2 if training else 1), size)
+        Job(setting, args.precision, training, args.batch_size or (2 if training else 1), size)
         for training in (True, False)
     ]
     jobs = [job for job in jobs if args.only in (None, job.name)]
@@ -51,7 +52,7 @@ def run(args: Namespace) -> None:
 
     stems = [Path(config.filename).stem for config in configs]
     names = stems if len(set(stems)) == len(stems) else args.configs
-    results = [dict(name=name, scores={}, steps={}) for name in names]
+    results: list[dict] = [dict(name=name, scores={}, steps={}) for name in names]
     # Scores come first: wrong weights or missing data should fail before minutes of timing.
     for index, weights in enumerate(args.weights):
         folder = out / "scores" / f"{index + 1}_{stems[index]}"
@@ -61,10 +62,10 @@ def run(args: Namespace) -> None:
             print(f"[{index}/{len(configs)}] {names[index - 1]}: {job.name}", file=sys.stderr)
             result["steps"][job.name] = compare(config, peer, job)
 
-    setting = {key: value for key, value in jobs[0].setting.describe().items() if key != "precision"}
+    described = {key: value for key, value in setting.describe().items() if key != "precision"}
     peer_name = Path(peer.filename).stem if peer else None
-    text = f"{benchmark_table(results, peer_name)}\n\n{conditions(setting)}\n"
-    report = dict(setting=setting, peer=peer_name, configs=results)
+    text = f"{benchmark_table(results, peer_name)}\n\n{conditions(described)}\n"
+    report = dict(setting=described, peer=peer_name, configs=results)
     (out / "benchmark.json").write_text(json.dumps(report, indent=2) + "\n")
     (out / "benchmark.md").write_text(text, encoding="utf-8")
     plot(results, peer_name, out / "benchmark.png")

@@ -32,6 +32,6 @@ def run(args: Namespace) -> None:
     if args.list:
         print(listing(select(args.rows or ["*"])))
         return
-    setting = setting_from(args, training=True, small=args.small)
+    setting = setting_from(args, args.small)
     rows = select(args.rows, setting.on_gpu)
     run_rows(rows, setting, read_peers(args.against), make_folder(args.out))

@@ -23,9 +23,9 @@ def _rows() -> Iterator[Row]:
     yield Row("tests", gpu_tests)
     for family in FAMILIES:
         name, upernet = f"upernet-{family}", partial(step, f"{family}_upernet_ade20k", ADE)
-        yield Row(f"{name}-train", partial(upernet, (2, 2)), 2.5, 1.7, dict(macs=0.6, peak_memory=0.5))
+        yield Row(f"{name}-train", partial(upernet, (2, 2)), 2.5, 1.7, dict(macs=0.6, working_memory=0.5))
         yield Row(f"{name}-train16", partial(upernet, (16, 16)), 2.5)
-        yield Row(f"{name}-predict", partial(upernet, (1, 1), training=False), 3, 2, dict(peak_memory=0.4))
+        yield Row(f"{name}-predict", partial(upernet, (1, 1), training=False), 3, 2, dict(working_memory=0.4))
 
     yield Row("backbone-mpvit", partial(backbone, "mpvit_small", ADE, (2, 2)), 3, 1.3, dict(operations=0.5))
     yield Row("backbone-mpvit16", partial(backbone, "mpvit_small", ADE, (16, 16)), 2)
@@ -43,7 +43,7 @@ def _rows() -> Iterator[Row]:
 
     yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.1)
     yield Row("detr-loss", detr_loss, 5, 3, synchronisations=1)
-    yield Row("sasa", sasa_layer, 5, 2, dict(peak_memory=0.2))
+    yield Row("sasa", sasa_layer, 5, 2, dict(working_memory=0.2))
     yield Row("evaluation", coco_scoring, cpu=10)
     yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)
     for name in KERNELS:

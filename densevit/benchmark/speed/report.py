@@ -73,6 +73,8 @@ def _notes(result: Figures) -> Iterator[str]:
     sides = result.get("sides", {})
     if "note" in result:
         yield result["note"]
+    if "parameters" in sides.get("peer", {}):
+        yield f"peak memory with weights {sides['ours']['peak_memory'] / sides['peer']['peak_memory']:.2f}"
     if "share_of_ceiling" in result:
         yield f"{result['share_of_ceiling']:.0%} of the ceiling"
     if "repaid_after" in result:

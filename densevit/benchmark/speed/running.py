@@ -45,8 +45,9 @@ def run_rows(rows: Sequence[Row], setting: Setting, peers: Mapping[str, Config],
 
 
 def _run(row: Row, setting: Setting, peers: Mapping[str, Config], ceiling: float) -> Figures:
-    # Each count repeats the work, which on a CPU is long, so there only those with a target are taken.
-    targeted = [*row.at_most, *(["synchronisations"] if row.synchronisations else [])]
+    # Each count repeats the work, which on a CPU is long, so there only rows with limits count.
+    targeted = ["macs", *row.at_most] if row.at_most else []
+    targeted += ["synchronisations"] if row.synchronisations else []
     counts = COUNTS if setting.on_gpu else targeted
     torch.manual_seed(0)
     try:

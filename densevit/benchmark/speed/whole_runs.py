@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from mmengine import Config
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
@@ -15,7 +16,7 @@ from densevit.benchmark.measurement import WARMUP_CALLS, Figures, timed
 from densevit.benchmark.models import random_model
 from densevit.benchmark.speed.children import run_child
 from densevit.benchmark.speed.peers import MISSING, configs_for
-from densevit.benchmark.speed.row import Trial
+from densevit.benchmark.speed.row import NotRun, Trial
 from densevit.benchmark.steps import our_step
 from densevit.configure.overrides import dicts_in, set_data_root, set_pretrained
 from densevit.configure.writing import write_config
@@ -49,9 +50,10 @@ def loading(name: str, trial: Trial) -> Figures:
             loader = timed(lambda: sum(1 for _ in islice(batches, steps)), parts=steps)
     step = our_step(random_model(config, usual_size(config)), config, batch, setting, training=True)
     calls = (setting.timed_calls, WARMUP_CALLS) if setting.on_gpu else (1, 0)
+    rate = plan.total / loader["time"]["median"]
     return {
         "work": f"{name}, {plan.total} images, {workers} workers",
-        "note": "ours is the loader and the peer is our step",
+        "note": f"ours is the loader, at {rate:.0f} images a second; the peer is our step",
         "sides": {"ours": loader, "peer": timed(step.work, setting.device, *calls)},
     }
 
@@ -59,6 +61,8 @@ def loading(name: str, trial: Trial) -> Figures:
 def whole_run(name: str, trial: Trial) -> Figures:
     """From starting Python to the saved checkpoint, on as many images. Each side keeps its own defaults."""
     setting = trial.setting
+    if torch.cuda.is_available() and setting.device != torch.device("cuda", 0):
+        raise NotRun("a stock Runner takes the first GPU, so choose the device with CUDA_VISIBLE_DEVICES")
     config, peer = configs_for(name, trial)
     images = 2400 if setting.on_gpu and not setting.small else 16
     result: Figures = {"work": f"{name}, {images} images", "note": MISSING}
