@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
-from importlib.util import find_spec
+
+from densevit.mmcv_ops import is_compiled
 
 _MARK = "densevit probe: "  # sets our lines apart from whatever the libraries print
 
@@ -39,10 +40,9 @@ def _run_nms(nms: Callable[..., object]) -> None:
 
 
 def _mmcv_ops() -> str:
-    spec = find_spec("mmcv._ext")
     _run_nms(import_module("mmcv.ops").nms)
-    if spec and spec.origin != "densevit":
-        return f"compiled ({spec.origin})"
+    if is_compiled():
+        return "compiled, from mmcv itself"
     supplied = import_module("densevit.mmcv_ops.extension").SUPPLIED
     names = dict.fromkeys(name.removesuffix("_forward").removesuffix("_backward") for name in supplied)
     return f"supplied by densevit: {', '.join(names)}"
