@@ -1,6 +1,7 @@
 """RoIAlign over all levels of a feature pyramid at once."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -98,8 +99,8 @@ def _terms(axes: _Axes, map_starts: Tensor, map_widths: Tensor) -> tuple[Tensor,
     sizes = torch.stack([axes.divisor.max().long(), axes.spans.max().long(), counts.sum()])
     most_samples, longest_span, total = sizes.tolist()
     weights = axes.weights(most_samples, longest_span)
-    whole = dict(dtype=torch.int32, device=counts.device)
-    weight_starts = torch.arange(0, weights.numel(), weights.shape[-1], **whole).view_as(axes.spans)
+    int_range = partial(torch.arange, dtype=torch.int32, device=counts.device)
+    weight_starts = int_range(0, weights.numel(), weights.shape[-1]).view_as(axes.spans)
 
     offsets = counts.cumsum(0, dtype=torch.int32) - counts
     left, top = by_bin(axes.first)
@@ -109,7 +110,7 @@ def _terms(axes: _Axes, map_starts: Tensor, map_widths: Tensor) -> tuple[Tensor,
     offset, span, corner, width, x_start, y_start = (
         fact.expand_as(corners).flatten().index_select(0, bins) for fact in facts
     )
-    term = torch.arange(total, **whole).sub_(offset)
+    term = int_range(total).sub_(offset)
     y = term.div(span, rounding_mode="trunc")
     x = term.sub_(y * span)
     weights = weights.flatten()

@@ -1,14 +1,8 @@
 # Mask R-CNN with mmdet's settings, for 80 classes. A config adds the backbone and the neck's in_channels.
+_base_ = "detector_inputs.py"
+
 model = dict(
     type="densevit.MaskRCNN",
-    data_preprocessor=dict(
-        type="densevit.DetDataPreprocessor",
-        mean=[123.675, 116.28, 103.53],
-        std=[58.395, 57.12, 57.375],
-        bgr_to_rgb=True,
-        pad_size_divisor=32,
-        non_blocking=True,
-    ),
     neck=dict(type="FPN", out_channels=256, num_outs=5),
     rpn_head=dict(
         type="densevit.RPNHead",

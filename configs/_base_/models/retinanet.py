@@ -1,14 +1,8 @@
 # RetinaNet on MPViT-S with detectron2's settings, for 80 classes.
+_base_ = "detector_inputs.py"
+
 model = dict(
     type="RetinaNet",
-    data_preprocessor=dict(
-        type="densevit.DetDataPreprocessor",
-        mean=[123.675, 116.28, 103.53],
-        std=[58.395, 57.12, 57.375],
-        bgr_to_rgb=True,
-        pad_size_divisor=32,
-        non_blocking=True,
-    ),
     backbone=dict(
         type="densevit.MPViT",
         arch="small",

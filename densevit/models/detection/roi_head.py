@@ -51,7 +51,9 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         if self.with_mask:
             logits = self.mask_head.logits_for(_pool(self.mask_roi_extractor, x, positives), labels)
             parts = zip(positives[:, 1:].split(counts), matched.split(counts), truths, strict=True)
-            masks = torch.cat([mask_targets(*part, truth.masks, self.train_cfg) for *part, truth in parts])
+            masks = torch.cat(
+                [mask_targets(boxes, own, truth.masks, self.train_cfg) for boxes, own, truth in parts]
+            )
             criterion = self.mask_head.loss_mask
             losses["loss_mask"] = (
                 criterion(logits, masks, torch.zeros_like(labels)) if len(masks) else logits.sum()
