@@ -106,6 +106,11 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
             f"Training fine-tunes the COCO detector {config.load_from}; from scratch DETR needs far more "
             "data."
         )
+        if "metainfo" in config:  # classes other than COCO's
+            config.merge_from_dict({"optim_wrapper.paramwise_cfg.custom_keys.classes.lr_mult": 50.0})
+            changes.append(
+                "The new class layer barely learns at the recipe's rate, so it gets 50 times that."
+            )
     elif is_detr and images < 10_000:
         changes.append(
             "No COCO detector is published for this model, and DETR learns next to nothing from scratch on "

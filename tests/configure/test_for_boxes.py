@@ -129,6 +129,8 @@ def test_detr_is_fine_tuned_from_the_coco_detector(root, start, weights, capsys)
     cvat(root)
     config = init(start, root)
     assert (config.load_from, config.model.num_classes) == (weights, 2)
+    faster = dict(lr_mult=50) if weights else None
+    assert config.optim_wrapper.paramwise_cfg.custom_keys.get("classes") == faster
     assert ("next to nothing from scratch" in capsys.readouterr().out) == (weights is None)
 
 
