@@ -16,6 +16,7 @@ from densevit.layers.convolutions import conv
 from densevit.layers.patches import pad_to_multiple
 from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
+from densevit.layers.units import Unit, residual_units
 from densevit.layers.windows import join_windows, split_windows
 from densevit.models.backbones.base import Backbone
 from densevit.ops import backend
@@ -179,6 +180,10 @@ class AlterNet(Backbone):
             for block in stage.children():
                 x = self.run(block, x)
             yield self.out_norms[str(index)](x).relu_() if str(index) in self.out_norms else x
+
+    def units(self) -> Iterator[Unit]:
+        yield Unit("stem", self.stem)
+        yield from residual_units(self.stages, span="window")
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         parts: list[list[nn.Module | nn.Parameter]] = [[part] for part in (self.stem, *self.stages)]

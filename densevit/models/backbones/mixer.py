@@ -12,6 +12,7 @@ from densevit.errors import UserError
 from densevit.layers.mlp import MLP, init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.residual import Residual, drop_path_rates
+from densevit.layers.units import Unit, entry_unit, patch_tokens, residual_units
 from densevit.models.backbones.base import Weights
 from densevit.models.backbones.single_stride import HALF, SingleStride
 from densevit.registry import MODELS
@@ -111,6 +112,10 @@ class MLPMixer(SingleStride):
             for index in blocks:
                 x = self.run(self.blocks[index], x)
             yield x
+
+    def units(self) -> Iterator[Unit]:
+        yield entry_unit(0, self.blocks[0], patch_tokens(self.patch))
+        yield from residual_units(self.blocks, patch_tokens(self.patch))
 
     def convert_weights(self, state: State) -> State:
         return convert_mixer(state)

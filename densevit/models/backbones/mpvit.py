@@ -21,6 +21,7 @@ from densevit.layers.mlp import init_linears
 from densevit.layers.paths import PathLinear, PathNorm
 from densevit.layers.recompute import lean
 from densevit.layers.residual import Residual, drop_path_rates
+from densevit.layers.units import Unit, channels_last, residual_units
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.ops.depthwise import depthwise
 from densevit.ops.factorized_attention import factorized_attention
@@ -247,6 +248,18 @@ class MPViT(Backbone):
         for stage in self.stages:
             x = stage(x, self.run)
             yield x
+
+    def units(self) -> Iterator[Unit]:
+        yield Unit("stem", self.stem)
+        stage: Any
+        for index, stage in enumerate(self.stages):
+            kind = "downsampling" if index else "embedding"
+            entry = Unit(kind, stage.blocks[0], channels_last, at_input=True)
+            for unit in (entry, *residual_units(stage.blocks, channels_last)):
+                yield from (replace(unit, path=path) for path in range(len(stage.embeddings)))
+            if stage.local is not None:
+                yield from residual_units(stage.local)
+            yield Unit("conv", stage.interaction)
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         return [[self.stem], *([stage] for stage in self.stages)]

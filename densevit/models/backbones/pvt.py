@@ -20,6 +20,7 @@ from densevit.layers.patches import PatchEmbedding, add_table
 from densevit.layers.peg import PEG
 from densevit.layers.reduced_attention import ConvMLP, ReducedAttention
 from densevit.layers.residual import TransformerBlock, drop_path_rates
+from densevit.layers.units import Unit, channels_last, entry_unit, patch_tokens, residual_units, square_table
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.registry import MODELS
 
@@ -129,6 +130,15 @@ class PyramidTransformer(Backbone):
             if last and self.norm is not None:
                 x = self.norm(x if self.cls_token is None else x[:, :, :1])
             yield x.permute(0, 3, 1, 2)
+
+    def units(self) -> Iterator[Unit]:
+        stage: Any
+        for index, stage in enumerate(self.stages):
+            in_a_row = stage is self.stages[-1] and self.cls_token is not None
+            view = patch_tokens(STRIDES[index]) if in_a_row else channels_last
+            whole = isinstance(stage.blocks[0].attention.branch.reduce, nn.Identity)
+            yield entry_unit(index, stage.blocks[0], view, square_table(stage.pos_embed))
+            yield from residual_units(stage, view, "grid" if whole else None)
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         stem = [self.stages[0].embed, self.stages[0].pos_embed]

@@ -19,6 +19,7 @@ from densevit.errors import UserError, unknown_name
 from densevit.layers.convolutions import conv
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.sasa import SASA, BlockAttention
+from densevit.layers.units import Unit, residual_units
 from densevit.models.backbones.base import Backbone
 from densevit.registry import MODELS
 
@@ -137,6 +138,10 @@ class SASAResNet(Backbone):
             for block in stage.children():
                 x = self.run(block, x)
             yield x
+
+    def units(self) -> Iterator[Unit]:
+        yield Unit("stem", self.stem)
+        yield from residual_units(self.stages)
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         return [[part] for part in (self.stem, *self.stages)]

@@ -18,6 +18,7 @@ from densevit.layers.mlp import init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table, pad_to_multiple
 from densevit.layers.residual import TransformerBlock, drop_path_rates
+from densevit.layers.units import Unit, channels_last, entry_unit, residual_units, square_table
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.ops.linear import linear
 from densevit.ops.normed_linear import normed_linear
@@ -181,6 +182,14 @@ class SwinTransformer(Backbone):
                 x = self.run(block, x)
             norm = self._out_norm(index)
             yield (x if norm is None else norm(x)).permute(0, 3, 1, 2)
+
+    def units(self) -> Iterator[Unit]:
+        stage: Any
+        for index, stage in enumerate(self.stages):
+            yield entry_unit(
+                index, stage.blocks[0], channels_last, None if index else square_table(self.pos_embed)
+            )
+            yield from residual_units(stage, channels_last, "window")
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         parts = [[self.stem, self.pos_embed], *([s, self._out_norm(i)] for i, s in enumerate(self.stages))]

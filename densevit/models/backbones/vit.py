@@ -16,6 +16,7 @@ from densevit.layers.peg import PEG
 from densevit.layers.positions import resize_table, sincos
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.token_attention import Attention, Grid, LocalAttention, RelativeAttention
+from densevit.layers.units import Unit, entry_unit, patch_tokens, residual_units
 from densevit.models.backbones.base import Weights
 from densevit.models.backbones.single_stride import HALF, STAGES, SingleStride
 from densevit.ops import backend
@@ -169,6 +170,16 @@ class ViT(SingleStride):
         mean = norm(patches).mean(1) if self.pool == "mean" else norm(patches.mean(1))
         return mean, *norm(tokens).unbind(1)
 
+    def units(self) -> Iterator[Unit]:
+        table = None
+        if self.position == "sincos":
+            table = sincos(torch.empty(1, *self.grid, self.out_channels[0]))
+        elif self.pos_embed is not None:
+            table = self.pos_embed[0, self.extra_tokens :].unflatten(0, self.grid)
+        local = any(isinstance(module, LocalAttention) for module in self.modules())
+        yield entry_unit(0, self.blocks[0], patch_tokens(self.patch), table)
+        yield from residual_units(self.blocks, patch_tokens(self.patch), None if local else "grid")
+
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         parts = super().stage_parts()
         parts[0] += [part for part in (self.cls_token, self.pos_embed, self.dropout) if part is not None]
@@ -181,7 +192,8 @@ class ViT(SingleStride):
 
     def _sequence(self, patches: Tensor) -> Tensor:
         """The extra tokens and then the patches, with their absolute positions."""
-        tokens, x, grid = self.cls_token, patches.flatten(1, 2), (patches.shape[1], patches.shape[2])
+        tokens: Tensor | None = self.cls_token
+        x, grid = patches.flatten(1, 2), (patches.shape[1], patches.shape[2])
         if self.position == "sincos":
             x = x + sincos(patches).flatten(0, 1)
         elif self.pos_embed is not None:

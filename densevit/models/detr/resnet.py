@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from densevit.checkpoints.reading import State
+from densevit.layers.units import Unit, conv_unit, entry_unit
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.models.detr.conversion import convert_resnet
 from densevit.ops import backend
@@ -106,6 +107,11 @@ class FrozenResNet(Backbone):
             for block in stage.children():
                 x = self.run(block, x)
             yield x
+
+    def units(self) -> Iterator[Unit]:
+        blocks = [block for block in self.modules() if isinstance(block, Bottleneck)]
+        yield entry_unit(0, blocks[0])
+        yield from (conv_unit(block, block.conv3) for block in blocks)
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         return [[part] for part in (self.stem, *self.stages)]
