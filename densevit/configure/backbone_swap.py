@@ -22,6 +22,8 @@ Part = dict[str, Any]
 
 # Necks that only make a pyramid from a single stride. They go with the backbone that needed them.
 PYRAMIDS = ("densevit.Pyramid", "MultiLevelNeck", "Feature2Pyramid")
+# Options that need compiled operations, or would download weights.
+NO_EFFECT_ON_SHAPES = ("dcn", "plugins", "sac", "pretrained", "init_cfg")
 DROP_PATH_RATE = 0.1
 
 
@@ -101,8 +103,7 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
     if "ResNe" in str(old["type"]) and max(old.get("dilations") or (1,)) > 1:
         raise Unfit(f"it needs dilated strides (dilations={old['dilations']}), which transformers lack")
     try:
-        # Deformable convolutions and plug-ins change no shape, and need compiled operations.
-        plain = {key: value for key, value in old.items() if key not in ("dcn", "plugins", "sac")}
+        plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_weightless(type(old)(plain), scope)
         if isinstance(module, Backbone):
             levels = list(map(Level, module.out_channels, module.out_strides))

@@ -17,6 +17,8 @@ class PatchEmbedding(nn.Module):
     they are the only ones.
     """
 
+    compiled_methods = ("forward",)
+
     def __init__(
         self, channels: int, width: int, kernel: int, stride: int, eps: float = 1e-5, pad: bool = False
     ) -> None:

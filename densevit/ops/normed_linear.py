@@ -66,27 +66,33 @@ class _NormedLinear(torch.autograd.Function):
         for index, band in enumerate(ctx.bands):
             grad, grads = grad_out[band], []
             if hiddens:
-                grads = [grad.T @ F.gelu(hiddens[index]), grad.sum(0)]
-                grad = aten.gelu_backward(linear(grad, second.T), hiddens[index])
+                grad, *grads = _linear_gradients(grad, F.gelu(hiddens[index]), second)
+                grad = aten.gelu_backward(grad, hiddens[index])
             rows = x[band].to(scale.dtype)
             normed, mean, rstd = torch.native_layer_norm(rows, scale.shape, scale, shift, ctx.eps)
-            grad_rows, *norm_grads = aten.native_layer_norm_backward(
-                linear(grad, weight.T).to(scale.dtype),
-                rows,
-                scale.shape,
-                mean,
-                rstd,
-                scale,
-                shift,
-                [True] * 3,
+            grad, *first_grads = _linear_gradients(grad, normed.to(grad.dtype), weight)
+            grad, *norm_grads = aten.native_layer_norm_backward(
+                grad.to(scale.dtype), rows, scale.shape, mean, rstd, scale, shift, [True] * 3
             )
-            grad_x = _put(grad_x, band, grad_rows, len(x))
-            grads = [*norm_grads, grad.T @ normed.to(grad.dtype), grad.sum(0), *grads]
+            grad_x = _put(grad_x, band, grad, len(x))
+            grads = [*norm_grads, *first_grads, *grads]
             if totals:
                 torch._foreach_add_(totals, grads)
             else:
                 totals = [part.to(scale.dtype) for part in grads]
         return grad_x, None, None, None, *totals
+
+
+def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of a Linear's input, weight and bias."""
+    if not (x.is_cpu and x.dtype == torch.float32):
+        return grad @ weight, grad.T @ x, grad.sum(0)
+    # As a convolution, like `linear`. oneDNN's weight gradient is far slower for a column than for a row.
+    grad, x = (rows.contiguous().view(1, 1, *rows.shape).permute(0, 3, 1, 2) for rows in (grad, x))
+    grad_x, grad_weight, grad_bias = aten.convolution_backward(
+        grad, x, weight[:, :, None, None], [len(weight)], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
+    )
+    return grad_x[0, :, 0].T, grad_weight.flatten(1), grad_bias
 
 
 def _put(whole: Tensor | None, band: slice, part: Tensor, rows: int) -> Tensor:

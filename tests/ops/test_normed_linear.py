@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_checks import assert_matches_definition
 
 from densevit.benchmark.memory import saved_activations
 from densevit.layers.reduced_attention import ConvMLP
@@ -39,6 +40,18 @@ def test_equals_its_definition(rows, width, layers):
         torch.testing.assert_close(
             actual, with_gradients(lambda: call(x.transpose(0, 1), tensors), [x, *tensors])
         )
+
+
+@pytest.mark.parametrize("threads", [1, 2])  # torch picks other kernels for a single thread
+def test_equals_its_definition_in_float32(threads):
+    x, tensors = torch.randn(2100, 20, requires_grad=True), parameters(20, 48, 2, torch.float32)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with small_bands():
+            assert_matches_definition(lambda x, *tensors: call(x, tensors), x, *tensors, name="auto")
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_an_mlp_keeps_only_its_input_and_hidden_layer():
