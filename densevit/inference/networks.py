@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -11,47 +12,28 @@ from densevit.errors import UserError
 from densevit.models.backbones.base import Backbone, Weights
 
 
-class Normalise(nn.Module):
-    """`mean` and `std` are in the order of the model's channels, which `bgr` reverses."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(
-        self, mean: Sequence[float] | Tensor, std: Sequence[float] | Tensor, bgr: bool = False
-    ) -> None:
-        super().__init__()
-        self.bgr = bgr
-        self.register_buffer("mean", torch.as_tensor(mean, dtype=torch.float32).view(-1, 1, 1))
-        self.register_buffer("std", torch.as_tensor(std, dtype=torch.float32).view(-1, 1, 1))
-
-    @classmethod
-    def like(cls, preprocessor: nn.Module) -> "Normalise":
-        """What a data preprocessor does to an image that it gets in BGR."""
-        swaps = any(
-            getattr(preprocessor, name, False) for name in ("channel_conversion", "_channel_conversion")
-        )
-        return cls(getattr(preprocessor, "mean", [0.0]), getattr(preprocessor, "std", [1.0]), bgr=not swaps)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return ((images.flip(1) if self.bgr else images) - self.mean) / self.std
-
-
 class Network(nn.Module):
     """`outputs` names the tensors that `forward` returns."""
 
     outputs: Sequence[str]
 
-    def __init__(self, model: Any, normalise: Normalise) -> None:
+    def __init__(self, model: Any, preprocessor: Any) -> None:
         super().__init__()
         self.model: Any = model
-        self.normalise = normalise
+        self.preprocessor: Any = preprocessor
         self.eval()
+
+    def normalise(self, images: Tensor) -> Tensor:
+        # The hosts read BGR and these switches make it RGB. A classifier has neither: it reads RGB.
+        switches = ("_channel_conversion", "channel_conversion")
+        if not all(getattr(self.preprocessor, name, True) for name in switches):
+            images = images.flip(1)
+        return (images - getattr(self.preprocessor, "mean", 0.0)) / getattr(self.preprocessor, "std", 1.0)
 
 
 class FeatureMaps(Network):
-    def __init__(self, model: Any, normalise: Normalise) -> None:
-        super().__init__(model, normalise)
+    def __init__(self, model: Any, preprocessor: Any) -> None:
+        super().__init__(model, preprocessor)
         self.outputs = [f"stage{index}" for index in model.out_indices]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -86,20 +68,20 @@ class Detections(Network):
 def backbone_network(backbone: Backbone) -> Network:
     """A backbone without a config, normalised as for its family's published weights."""
     weights = backbone.imagenet.get(str(backbone.arch), Weights(""))
-    return FeatureMaps(backbone, Normalise(weights.mean, weights.std))
+    return FeatureMaps(backbone, ImgDataPreprocessor(weights.mean, weights.std, bgr_to_rgb=True))
 
 
 def network_of(model: nn.Module, backbone_only: bool = False) -> Network:
-    normalise = Normalise.like(model.get_submodule("data_preprocessor"))
+    preprocessor = model.data_preprocessor
     if backbone_only:
         if not isinstance(getattr(model, "backbone", None), Backbone):
             raise UserError("--backbone-only exports densevit's backbones, and this model has another.")
-        return FeatureMaps(model.backbone, normalise)
+        return FeatureMaps(model.backbone, preprocessor)
     # By name, so that exporting a detector does not import mmseg, nor a segmentor mmdet.
     if "densevit.DETR" in _kinds(model):
-        return Detections(model, normalise)
+        return Detections(model, preprocessor)
     if "mmseg.UPerHead" in _kinds(getattr(model, "decode_head", None)):
-        return LabelMaps(model, normalise)
+        return LabelMaps(model, preprocessor)
     raise UserError(f"Cannot export this {type(model).__name__}: {_reason(model)}.")
 
 

@@ -15,7 +15,8 @@ from densevit import cli
 from densevit.configure.loading import load_config
 from densevit.errors import UserError
 from densevit.inference.export import export
-from densevit.inference.networks import FeatureMaps, Network, Normalise, backbone_network
+from densevit.inference.export_loading import load_network
+from densevit.inference.networks import FeatureMaps, Network, backbone_network
 from densevit.models.build import build_model
 from densevit.ops import backend
 
@@ -135,7 +136,18 @@ def test_a_model_for_bgr_still_takes_rgb():
     preprocessor, rgb = ImgDataPreprocessor(mean=[1, 2, 3], std=[4, 5, 6]), torch.rand(1, 3, 32, 32) * 255
     backbone = tiny("pvtv2").eval()
     expected = backbone(preprocessor(dict(inputs=rgb.flip(1)))["inputs"])
-    torch.testing.assert_close(FeatureMaps(backbone, Normalise.like(preprocessor))(rgb), expected)
+    torch.testing.assert_close(FeatureMaps(backbone, preprocessor)(rgb), expected)
+
+
+@pytest.mark.parametrize("name", ["pvtv2_b0", "deit_tiny_imagenet"])
+def test_a_backbone_takes_rgb_normalised_as_its_checkpoint_states(tmp_path, name):
+    by_name = name == "pvtv2_b0"
+    backbone = (densevit.create_backbone(name) if by_name else build_model(load_config(name)).backbone).eval()
+    meta = dict(normalisation=dict(mean=[10.0, 20.0, 30.0], std=[50.0] * 3))
+    torch.save(dict(meta=meta, state_dict=backbone.state_dict()), tmp_path / "weights.pth")
+    network = load_network(name, tmp_path / "weights.pth", {}, backbone_only=True).network
+    rgb = torch.rand(1, 3, 32, 32) * 255
+    torch.testing.assert_close(network(rgb), backbone((rgb - torch.tensor([10, 20, 30])[:, None, None]) / 50))
 
 
 def test_other_models_are_refused_before_their_weights_are_read(tmp_path):

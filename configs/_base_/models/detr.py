@@ -1,14 +1,10 @@
 # DETR with the paper's sizes and loss. A config adds the backbone.
+_base_ = "detector_inputs.py"
+
 model = dict(
     type="densevit.DETR",
     num_classes=80,
-    data_preprocessor=dict(
-        type="densevit.DetDataPreprocessor",
-        mean=[123.675, 116.28, 103.53],
-        std=[58.395, 57.12, 57.375],
-        bgr_to_rgb=True,
-        non_blocking=True,
-    ),
+    data_preprocessor=dict(pad_size_divisor=1),  # padding would change the predictions
     transformer=dict(
         type="densevit.DETRTransformer",
         width=256,

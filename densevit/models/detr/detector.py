@@ -17,8 +17,9 @@ from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.parts import built
 from densevit.models.detr.positions import padding_mask
-from densevit.models.detr.samples import sizes_on, targets_of
+from densevit.models.detr.samples import targets_of
 from densevit.models.detr.transformer import DETRTransformer
+from densevit.ops.upload import upload
 from densevit.registry import MODELS
 
 Part = Mapping[str, Any] | nn.Module
@@ -82,7 +83,7 @@ class DETR(BaseDetector):
         for sample in samples:
             x_scale, y_scale = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
             sizes.append((sample.img_shape[0] / y_scale, sample.img_shape[1] / x_scale))
-        found = zip(*detections(logits, boxes, sizes_on(images.device, sizes)), strict=True)
+        found = zip(*detections(logits, boxes, upload(sizes, images.device)), strict=True)
         results = [
             InstanceData(bboxes=corners, scores=scores, labels=labels) for corners, scores, labels in found
         ]
@@ -105,4 +106,4 @@ class DETR(BaseDetector):
 def _unpadded_sizes(images: Tensor, samples: list[DetDataSample]) -> Tensor | None:
     """None if nothing is padded, because attention without a mask is faster."""
     sizes = [tuple(sample.img_shape[:2]) for sample in samples]
-    return None if all(size == images.shape[2:] for size in sizes) else sizes_on(images.device, sizes)
+    return None if all(size == images.shape[2:] for size in sizes) else upload(sizes, images.device)

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from densevit.models.detr.boxes import distances
+from densevit.ops.upload import upload
 from densevit.registry import TASK_UTILS
 
 
@@ -24,11 +25,8 @@ class Targets(NamedTuple):
     def of(cls, labels: Sequence[Tensor], boxes: Sequence[Tensor]) -> "Targets":
         """Joins one tensor of labels and one of boxes for each image."""
         counts = [len(of_image) for of_image in labels]
-        images = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-        device = boxes[0].device
-        return cls(
-            torch.cat(list(labels)), torch.cat(list(boxes)), images.to(device, non_blocking=True), counts
-        )
+        images = upload(np.repeat(np.arange(len(counts)), counts), boxes[0].device)
+        return cls(torch.cat(list(labels)), torch.cat(list(boxes)), images, counts)
 
 
 class Matches(NamedTuple):
@@ -58,7 +56,7 @@ class HungarianMatcher(nn.Module):
         """`logits` is (layers, batch, queries, classes + 1) and `boxes` is (layers, batch, queries, 4)."""
         costs = self.costs(logits.detach(), boxes.detach(), targets.labels, targets.boxes, targets.images)
         pairs = assign(costs.cpu().numpy(), targets.per_image)  # the one wait for the device
-        return Matches(*torch.from_numpy(pairs).to(logits.device, non_blocking=True))
+        return Matches(*upload(pairs, logits.device))
 
     def costs(
         self, logits: Tensor, boxes: Tensor, labels: Tensor, true_boxes: Tensor, images: Tensor
