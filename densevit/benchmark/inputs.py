@@ -20,7 +20,8 @@ def usual_size(config: Config) -> Size:
     """The training crop, or the size at which the task's papers count operations."""
     task = task_of(config)
     if task == "segmentation":
-        return tuple(config.model.get("data_preprocessor", {}).get("size") or (512, 512))
+        height, width = config.model.get("data_preprocessor", {}).get("size") or (512, 512)
+        return height, width
     if task == "detection":
         return 800, 1216
     crops = (part["size"] for part in dicts_in(config.get("test_dataloader")) if "size" in part)

@@ -63,7 +63,7 @@ def _generate(count: int, file: Path) -> list[dict[str, Any]]:
         truth, boxes, masks = scenes[image % SCENES]
         labels = random.integers(len(CLASSES), size=OBJECTS)
         for box, label in zip(truth, labels.tolist(), strict=True):
-            x, y, width, height = *box[:2].tolist(), *(box[2:] - box[:2]).tolist()
+            x, y, width, height = np.concatenate([box[:2], box[2:] - box[:2]]).tolist()
             shape = dict(
                 bbox=[x, y, width, height], area=width * height * np.pi / 4, segmentation=[_oval(box)]
             )

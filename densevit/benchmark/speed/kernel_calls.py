@@ -4,6 +4,7 @@ Sizes are those in the headline models, or `small` ones for the interpreter.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ def _pyramid(small: bool, device: torch.device) -> Call:
 
 def _window(small: bool, device: torch.device) -> Call:
     size = (1, 8, 9) if small else (2, 200, 304)
-    return lambda *inputs: window_attention(*inputs, 7, 3), _random(device, (*size, 288), (288,), (3, 49, 49))
+    return partial(window_attention, window=7, shift=3), _random(device, (*size, 288), (288,), (3, 49, 49))
 
 
 def _factorized(small: bool, device: torch.device) -> Call:

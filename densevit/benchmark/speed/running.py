@@ -29,7 +29,7 @@ def run_rows(rows: Sequence[Row], setting: Setting, peers: Mapping[str, Config],
     folder = out / "rows" / sha256(json.dumps(conditions).encode()).hexdigest()[:8]
     folder.mkdir(parents=True, exist_ok=True)
     ceiling = matmul_ceiling(setting)
-    results = []
+    results: list[Figures] = []
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.name}", end="", file=sys.stderr, flush=True)
         began = time.monotonic()

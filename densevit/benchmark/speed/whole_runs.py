@@ -84,10 +84,8 @@ def _use_scenes(configs: list[Config], folder: Path, small: bool) -> None:
         set_data_root(config, root)
         if small:
             config.model.data_preprocessor.size = (64, 64)
-            next(part for part in dicts_in(config.train_dataloader) if "crop_size" in part).crop_size = (
-                64,
-                64,
-            )
+            crop = next(part for part in dicts_in(config.train_dataloader) if "crop_size" in part)
+            crop["crop_size"] = (64, 64)
 
 
 def _shortened(config: Config, steps: int, folder: Path) -> str:
