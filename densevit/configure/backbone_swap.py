@@ -47,14 +47,19 @@ def swap_backbone(config: Config, name: str) -> list[str]:
 def _swap(config: Config, backbone: Backbone) -> list[str]:
     outer = config.get("model") or {}
     model = outer.get("detector", outer)  # trackers and semi-supervised models wrap a detector
-    if not model.get("backbone"):
-        raise Unfit("its model has no `backbone`")
+    if "type" not in (model.get("backbone") or {}):
+        raise Unfit("its model has no `backbone` with a `type`")
     old = model["backbone"]
     new: Part = dict(type=f"densevit.{type(backbone).__name__}", arch=backbone.arch)
     changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
     if task_of(config) != "classification":
         changes += _connect(model, new, backbone, config.default_scope)
         changes += _fit_input(config, model, new, backbone)
+    elif isinstance(backbone, MLPMixer):
+        views = [
+            step for step in dicts_in(config.train_dataloader) if step.get("type") == "densevit.TrainView"
+        ]
+        new["image_size"] = (views[0].get("size", 224),) * 2 if views else (224, 224)
     changes += _regularise(old, new, backbone)
     changes += _set_weights(config, model, new, backbone)
     model["backbone"] = new
@@ -199,10 +204,8 @@ def _normalise(config: Config, weights: Weights) -> list[str]:
 
 def _preprocessors(config: Config) -> list[Part]:
     """The innermost ones, which do the normalising."""
-    found = [part.get("data_preprocessor") for part in dicts_in(config.model)] + [
-        config.get("data_preprocessor")
-    ]
-    found = [part for part in found if part and "data_preprocessor" not in part]
+    given = [part.get("data_preprocessor") for part in (*dicts_in(config.model), config)]
+    found = [part for part in given if part and "data_preprocessor" not in part]
     if not found:
         raise Unfit("it has no `data_preprocessor`, so its normalisation cannot be set")
     return found

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ class PatchEmbedding(nn.Module):
         elif not self.overlap and (
             backend.is_plain() or x.shape[1] < self.stride or x.shape[2] < self.stride
         ):
-            below, right = (torch.sym_max(self.stride - side, 0) for side in x.shape[1:3])
+            below, right = (cast(int, torch.sym_max(self.stride - side, 0)) for side in x.shape[1:3])
             x = F.pad(x, (0, 0, 0, right, 0, below))
         return self.norm(on_tokens(self.proj, x.contiguous()))
 

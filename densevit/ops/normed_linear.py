@@ -64,7 +64,8 @@ class _NormedLinear(torch.autograd.Function):
         grad_x = None
         totals: list[Tensor] = []
         for index, band in enumerate(ctx.bands):
-            grad, grads = grad_out[band], []
+            grad = grad_out[band]
+            grads: list[Tensor] = []
             if hiddens:
                 grad, *grads = _linear_gradients(grad, F.gelu(hiddens[index]), second)
                 grad = aten.gelu_backward(grad, hiddens[index])

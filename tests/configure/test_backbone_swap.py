@@ -3,6 +3,7 @@ import copy
 import importlib.util
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -138,6 +139,13 @@ def test_weights_and_normalisation_follow_the_backbone():
     assert config.model.neck.in_channels == [64, 128, 320, 512]
 
 
+def test_a_mixer_is_built_for_the_configs_images():
+    assert swapped("alternet_resnet50_cifar100", "mixer_base")[0].model.backbone.image_size == (32, 32)
+    config, changes = swapped(UPERNET, "mixer_base")
+    assert config.model.backbone.image_size == config.model.test_cfg.crop_size == (512, 512)
+    assert "no published weights at this image size" in changes
+
+
 @pytest.mark.parametrize(
     ("source", "name", "reason"),
     [
@@ -162,7 +170,8 @@ def test_refuses_with_the_reason_and_changes_nothing(source, name, reason):
 def run_weightless(config):
     """Builds the model and passes a batch through it, as far as meta tensors can go."""
     model = build_weightless(config.model, config.default_scope).eval()
-    size = config.model.get("backbone", {}).get("image_size", (512, 512))
+    size = config.model.get("backbone", {}).get("image_size")
+    size = size or (224 if task_of(config) == "classification" else 512)
     images = torch.empty(2, 3, *((size, size) if isinstance(size, int) else size), device="meta")
     with torch.no_grad():
         if task_of(config) == "classification":
@@ -237,13 +246,21 @@ def stock_configs(host):
     ]
 
 
+SHALLOW_MPVIT = dict(widths=(64, 128, 216, 288), depths=(1, 1, 1, 1))  # mpvit_small's channels
+DOWNLOADS = ("language_model", "teacher_ckpt", "text_encoder")
+
+
 def outcome(config):
     """A model that the swap accepts must run, unless it does not run here with its own backbone either."""
     original = copy.deepcopy(config)
     try:
-        swap_backbone(config, "mpvit_tiny")
+        swap_backbone(config, "mpvit_test")
     except UserError as error:
         return "refused", str(error)
+    except Exception as error:
+        return "broken", repr(error)
+    if any(part.get(key) for part in dicts_in(config.model) for key in DOWNLOADS):
+        return "needs another package or file", "its constructor downloads a model"
     try:
         run_weightless(config)
     except Exception as error:
@@ -261,8 +278,10 @@ def outcome(config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("host", "least"), [("mmdet", 0.75), ("mmseg", 0.25)])
-def test_every_stock_config(host, least, tmp_path):
+def test_every_stock_config(host, least, tmp_path, monkeypatch):
     """The shares in docs/backbones.md come from this test: run it with -s."""
+    monkeypatch.setattr("socket.getaddrinfo", mock.Mock(side_effect=OSError("this test is offline")))
+    monkeypatch.setitem(FAMILIES["mpvit"].archs, "test", FAMILIES["mpvit"].sizes(SHALLOW_MPVIT))
     outcomes, known = {}, {}
     for source in stock_configs(host):
         try:
@@ -270,7 +289,7 @@ def test_every_stock_config(host, least, tmp_path):
         except UserError as error:
             outcomes[source] = "needs another package or file", str(error)
             continue
-        key = repr([config.get(part) for part in ("model", "optim_wrapper", "param_scheduler")])
+        key = repr([config.get("model"), config.get("optim_wrapper")])  # many differ only in their data
         outcomes[source] = known[key] = known.get(key) or outcome(config)
     (tmp_path / "outcomes.json").write_text(json.dumps(outcomes, indent=1))
     counts = collections.Counter(kind for kind, _ in outcomes.values())

@@ -7,7 +7,7 @@ whose patch embeddings drop incomplete patches. `norm_cfg=dict(type='LN', eps=..
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -113,12 +113,12 @@ class PyramidTransformer(Backbone):
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         x = images.permute(0, 2, 3, 1)
-        for stage in self.stages:
+        for stage in cast(list[Stage], self.stages):
             x = stage.embed(x)
             if stage.pos_embed is not None:
                 x = add_table(x, stage.pos_embed, "bilinear")
             last = stage is self.stages[-1]
-            if last and self.cls_token is not None:
+            if last and self.cls_token is not None and self.cls_pos_embed is not None:
                 # The last stage reduces nothing, so its grid can be a single row.
                 token = (self.cls_token + self.cls_pos_embed).expand(x.shape[0], -1, -1)
                 x = torch.cat([token, x.flatten(1, 2)], 1)[:, None]
@@ -142,7 +142,7 @@ class PyramidTransformer(Backbone):
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         stem = [self.stages[0].embed, self.stages[0].pos_embed]
-        parts = [stem, *([stage] for stage in self.stages)]
+        parts: list[list[Any]] = [stem, *([stage] for stage in self.stages)]
         parts[-1] += [self.norm, self.cls_token, self.cls_pos_embed]
         return [[part for part in group if part is not None] for group in parts]
 

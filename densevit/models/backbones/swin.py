@@ -5,7 +5,7 @@ Where the window does not divide a map, we follow the official detection code an
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from densevit.errors import UserError
 from densevit.layers.mlp import init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table, pad_to_multiple
+from densevit.layers.recompute import lean
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.units import Unit, channels_last, entry_unit, residual_units, square_table
 from densevit.models.backbones.base import Backbone, Weights
@@ -97,6 +98,9 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        return lean(self._merge, x)
+
+    def _merge(self, x: Tensor) -> Tensor:
         cells = pad_to_multiple(x, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
         # Checkpoints order a cell's channels by column, then row.
         return linear(self.norm(cells.permute(0, 1, 3, 4, 2, 5).flatten(3)), self.reduction.weight)
@@ -176,7 +180,7 @@ class SwinTransformer(Backbone):
         x = self.stem(images.permute(0, 2, 3, 1))
         if self.pos_embed is not None:
             x = add_table(x, self.pos_embed, "bicubic")
-        for index, stage in enumerate(self.stages):
+        for index, stage in enumerate(cast(list[Stage], self.stages)):
             x = stage.merge(x)
             for block in stage.blocks:
                 x = self.run(block, x)
@@ -192,7 +196,8 @@ class SwinTransformer(Backbone):
             yield from residual_units(stage, channels_last, "window")
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        parts = [[self.stem, self.pos_embed], *([s, self._out_norm(i)] for i, s in enumerate(self.stages))]
+        parts: list[list[Any]] = [[self.stem, self.pos_embed]]
+        parts += [[stage, self._out_norm(index)] for index, stage in enumerate(self.stages)]
         return [[part for part in group if part is not None] for group in parts]
 
     def convert_weights(self, state: State) -> State:

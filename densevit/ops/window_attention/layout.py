@@ -67,4 +67,6 @@ def _layout(height: int, width: int, window: int, shift: int, device: torch.devi
 
 def _wrap(position: Tensor, length: int) -> Tensor:
     """position % length, in a form that ONNX export takes with a free length."""
-    return position + length * (position < 0) - length * (position >= length)
+    return torch.where(
+        position < 0, position + length, torch.where(position < length, position, position - length)
+    )
