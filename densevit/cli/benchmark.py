@@ -60,7 +60,14 @@ def run(args: Namespace) -> None:
     for index, (config, result) in enumerate(zip(configs, results, strict=True), 1):
         for job in jobs:
             print(f"[{index}/{len(configs)}] {names[index - 1]}: {job.name}", file=sys.stderr)
-            result["steps"][job.name] = compare(config, peer, job)
+            try:
+                result["steps"][job.name] = compare(config, peer, job)
+            except (ValueError, RuntimeError) as error:  # out of memory, or too few values for a layer
+                cause = str(error).strip().partition("\n")[0]
+                raise UserError(
+                    f"Could not measure {job.name} for {result['name']}: {cause}. "
+                    "Check the configs, or try another --size or --batch-size."
+                ) from error
 
     described = {key: value for key, value in setting.describe().items() if key != "precision"}
     peer_name = Path(peer.filename).stem if peer else None

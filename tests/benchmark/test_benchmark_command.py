@@ -122,5 +122,10 @@ def test_mistakes_are_named_before_any_timing(upernet, tmp_path, words, message)
     assert not (tmp_path / "out").exists()
 
 
+def test_a_batch_that_the_peer_cannot_take_is_named(upernet, stock, tmp_path):
+    with pytest.raises(SystemExit, match=r"more than 1 value per channel.*--batch-size"):
+        benchmark(tmp_path, upernet, "--against", stock, "--batch-size", 1)
+
+
 def test_names_stay_inside_their_cells():
     assert markdown([["name"], ["a|b\n<i>"]]).splitlines()[2] == r"| a\|b\n\<i> |"
