@@ -5,7 +5,9 @@ path instead lets a small tile of queries share the keys that surround it, so th
 products, and does a few tiles at a time, so that they stay in the cache and nothing is kept for backward.
 """
 
+import math
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import torch
@@ -43,10 +45,8 @@ def local_attention(
     height, width = q.shape[1:3]
     q, k, v = _pad(q, 0), _pad(k, window // 2), _pad(v, window // 2)
     mask = _tile_mask(height, width, window, masked, q)
-    table = None if relative is None else _tile_table(relative)
-    # The compiler plans memory itself, and would unroll the loop over parts.
-    attend = _attend_tiles if torch.compiler.is_compiling() else _InParts.apply
-    return attend(q, k, v, mask, table)[:, :, :height, :width].permute(1, 2, 3, 0, 4)
+    table = None if relative is None else _span_table(relative)
+    return _Tiled.apply(q, k, v, mask, table)[:, :, :height, :width].permute(1, 2, 3, 0, 4)
 
 
 def unfolded_attention(
@@ -94,27 +94,43 @@ def _tile_mask(height: int, width: int, window: int, masked: bool, like: Tensor)
     return mask.flatten(4).flatten(2, 3)
 
 
-def _tile_table(relative: Tensor) -> Tensor:
-    """The relative vector of each query of a tile for each of its keys: heads x queries x d x keys."""
-    side = relative.shape[1] + TILE - 1
-    padded = F.pad(relative, (0, 0, *[TILE - 1] * 4))
-    return padded.unfold(1, side, 1).unfold(2, side, 1).flip(1, 2).flatten(4).flatten(1, 2)
+def _span_table(relative: Tensor) -> Tensor:
+    """heads x span x d: the window's rows, as far apart as they lie among a tile's keys."""
+    return F.pad(relative, (0, 0, 0, TILE - 1)).flatten(1, 2)[:, : 1 - TILE]
+
+
+def _spans(logits: Tensor, length: int) -> Tensor:
+    """For each query of contiguous tiles, a view of its logits from its window's first key to the last."""
+    heads, *_, queries, keys = logits.shape
+    tile = queries * keys
+    shape = (heads, logits.numel() // (heads * tile), TILE, TILE, length)
+    return logits.as_strided(shape, (shape[1] * tile, tile, TILE * keys + math.isqrt(keys), keys + 1, 1))
+
+
+def _squares(x: Tensor, height: int, width: int) -> Tensor:
+    """A view of heads x B x H x W x d as heads x B x tile rows x tile columns x height x width x d."""
+    return x.unfold(2, height, TILE).unfold(3, width, TILE).movedim(4, -1)
 
 
 def _tiles(x: Tensor, side: int) -> Tensor:
-    """heads x B x H x W x d to heads x B x tile rows x tile columns x side**2 x d."""
-    return x.unfold(2, side, TILE).unfold(3, side, TILE).movedim(4, -1).flatten(4, 5)
+    """A copy of each tile's square of this side: heads x B x tile rows x tile columns x side**2 x d."""
+    return _squares(x, side, side).contiguous().flatten(4, 5)
 
 
-def _attend_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, table: Tensor | None) -> Tensor:
-    side = TILE + k.shape[2] - q.shape[2]
-    queries = _tiles(q, TILE)
-    logits = queries @ _tiles(k, side).mT
-    logits += mask
+def _add_tiles(x: Tensor, tiles: Tensor) -> None:
+    """The transpose of `_tiles`. The squares overlap, so they are added in pieces that do not."""
+    rows, columns, side = *tiles.shape[2:4], math.isqrt(tiles.shape[4])
+    for top, strip in zip(count(0, TILE), tiles.unflatten(4, (side, side)).split(TILE, 4)):
+        for left, piece in zip(count(0, TILE), strip.split(TILE, 5)):
+            _squares(x[:, :, top:, left:], *piece.shape[4:6])[:, :, :rows, :columns].add_(piece)
+
+
+def _weights(queries: Tensor, keys: Tensor, mask: Tensor, table: Tensor | None) -> Tensor:
+    logits = (queries @ keys.mT).add_(mask)
     if table is not None:
-        logits += (queries.flatten(1, 3).transpose(1, 2) @ table).transpose(1, 2).view_as(logits)
-    out = logits.softmax(-1).to(v.dtype) @ _tiles(v, side)
-    return out.unflatten(4, (TILE, TILE)).transpose(3, 4).reshape(q.shape)
+        spans = _spans(logits, table.shape[1])
+        spans += (queries.flatten(1, 4) @ table.mT).view(spans.shape)
+    return logits.softmax(-1)
 
 
 def _parts(q: Tensor, k: Tensor, mask: Tensor) -> Iterator[tuple[Any, Any, slice]]:
@@ -135,30 +151,62 @@ def _parts(q: Tensor, k: Tensor, mask: Tensor) -> Iterator[tuple[Any, Any, slice
             )
 
 
-class _InParts(torch.autograd.Function):
-    """`_attend_tiles` part by part. The backward pass computes each part again."""
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, table: Tensor | None) -> Tensor:
+    out, side = torch.zeros_like(q), TILE + k.shape[2] - q.shape[2]
+    with torch.autocast(q.device.type, enabled=False):
+        for own, around, rows in _parts(q, k, mask):
+            weights = _weights(_tiles(q[own], TILE), _tiles(k[around], side), mask[rows], table)
+            _add_tiles(out[own], weights @ _tiles(v[around], side))
+    return out
+
+
+def _backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, table: Tensor | None
+) -> list[Tensor]:
+    """The gradients of q, k, v and any table."""
+    grads = [torch.zeros_like(x) for x in (q, k, v, table) if x is not None]
+    side, dtable = TILE + k.shape[2] - q.shape[2], torch.zeros(())
+    with torch.autocast(q.device.type, enabled=False):
+        for own, around, rows in _parts(q, k, mask):
+            queries, keys, dout = _tiles(q[own], TILE), _tiles(k[around], side), _tiles(grad[own], TILE)
+            weights = _weights(queries, keys, mask[rows], table)
+            _add_tiles(grads[2][around], weights.mT @ dout)
+            dlogits = torch.ops.aten._softmax_backward_data(
+                dout @ _tiles(v[around], side).mT, weights, -1, q.dtype
+            )
+            dqueries = dlogits @ keys
+            _add_tiles(grads[1][around], dlogits.mT @ queries)
+            if table is not None:
+                dspans = _spans(dlogits, table.shape[1]).flatten(1, 3)
+                dqueries.flatten(1, 4).baddbmm_(dspans, table)
+                # Half precision would lose the later parts of a long sum.
+                part = dspans.mT @ queries.flatten(1, 4)
+                dtable = dtable + part.to(torch.promote_types(part.dtype, torch.float32))
+            _add_tiles(grads[0][own], dqueries)
+    if table is not None:
+        grads[3].copy_(dtable)
+    return grads
+
+
+# The compiler would unroll the loops over parts, so it gets them as operators that it does not look into.
+_forward_operator = torch.library.custom_op("densevit::local_attention", _forward, mutates_args=())
+_forward_operator.register_fake(lambda q, *rest: torch.empty_like(q))
+_backward_operator = torch.library.custom_op("densevit::local_attention_backward", _backward, mutates_args=())
+_backward_operator.register_fake(
+    lambda grad, q, k, v, mask, table: [torch.empty_like(x) for x in (q, k, v, table) if x is not None]
+)
+
+
+class _Tiled(torch.autograd.Function):
+    """Keeps only its inputs: the backward pass computes each part's weights again."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, table: Tensor | None) -> Tensor:
         ctx.save_for_backward(q, k, v, mask, table)
-        out = torch.empty_like(q)
-        for queries, keys, rows in _parts(q, k, mask):
-            out[queries] = _attend_tiles(q[queries], k[keys], v[keys], mask[rows], table)
-        return out
+        return (_forward_operator if torch.compiler.is_compiling() else _forward)(q, k, v, mask, table)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, mask, table = ctx.saved_tensors
-        wholes = [q, k, v] if table is None else [q, k, v, table]
-        grads = [torch.zeros_like(x) for x in wholes]
-        for queries, keys, rows in _parts(q, k, mask):
-            indices = (queries, keys, keys, ...)
-            parts = [x[i].detach().requires_grad_() for x, i in zip(wholes, indices, strict=False)]
-            with torch.enable_grad():
-                out = _attend_tiles(*parts[:3], mask[rows], None if table is None else parts[3])
-            for whole, i, part in zip(
-                grads, indices, torch.autograd.grad(out, parts, grad[queries]), strict=False
-            ):
-                whole[i] += part
-        return *grads[:3], None, None if table is None else grads[3]
+        grads = (_backward_operator if torch.compiler.is_compiling() else _backward)(grad, *ctx.saved_tensors)
+        return *grads[:3], None, grads[3] if len(grads) > 3 else None
