@@ -36,14 +36,15 @@ def run(args: Namespace) -> None:
     if args.size and not all(32 <= side <= 8192 for side in args.size):
         raise UserError("--size takes a height and a width from 32 to 8192.")
 
-    from densevit.engine.console import quiet_logger
+    from densevit.engine.console import quiet_logger, warnings_logged
     from densevit.inference.export import export
     from densevit.inference.export_loading import load_network
 
     quiet_logger("densevit")
-    network, classes, usual_size = load_network(
-        args.config, args.weights, args.cfg_options, args.backbone_only
-    )
+    with warnings_logged():
+        network, classes, usual_size = load_network(
+            args.config, args.weights, args.cfg_options, args.backbone_only
+        )
     metadata = {"input": "float32 RGB from 0 to 255, batch x 3 x height x width"}
     if classes:
         metadata["classes"] = json.dumps(list(classes))
