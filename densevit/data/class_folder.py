@@ -132,6 +132,8 @@ def _classes_in(root: Path, own: Path) -> dict[str, str]:
     """The name of each class by its folder, in the order of the labels. Empty if the data does not say."""
     if (file := root / "meta" / "classes.txt").is_file():
         lines = [normal(line) for line in read_lines(file) if line]
+        if not lines:
+            raise UserError(f"{file} is empty. Name one class a line, or remove it.")
         if len(set(lines)) < len(lines):
             raise UserError(f"{file} lists {Counter(lines).most_common(1)[0][0]!r} more than once.")
         if not all(_WORDNET_ID.fullmatch(line.split()[0]) for line in lines):

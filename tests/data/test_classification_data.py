@@ -79,6 +79,13 @@ def test_faults_of_a_list_are_named(root, text, message):
         ClassFolder(root, "val")
 
 
+@pytest.mark.parametrize(("text", "message"), [("\n", "is empty"), ("a\nb\na", "'a' more than once")])
+def test_faults_of_the_class_names_are_named(root, text, message):
+    (root / "meta/classes.txt").write_text(text)
+    with pytest.raises(UserError, match=message):
+        ClassFolder(root, "val")
+
+
 def test_faults_of_folders_are_named(root):
     (root / "train/rows/1.png").write_bytes(b"<html>")
     with pytest.raises(UserError, match=r"1\.png is not a readable image"):
