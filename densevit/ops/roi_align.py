@@ -1,8 +1,9 @@
 """RoIAlign over all levels of a feature pyramid at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torchvision
@@ -41,8 +42,9 @@ def pyramid_roi_align(
         pooled = rois.new_zeros(len(rois), maps[0].shape[1], size, size)
         for level, (features, stride) in enumerate(zip(maps, strides, strict=True)):
             here = levels == level
-            settings = (size, 1 / stride, sampling_ratio, aligned)
-            pooled[here] = torchvision.ops.roi_align(features.to(dtype), rois[here], *settings)
+            pooled[here] = _roi_align(
+                features.to(dtype), rois[here], size, 1 / stride, sampling_ratio, aligned
+            )
         return pooled.to(maps[0].dtype)
 
     *starts, pixels = accumulate((level.shape[2] * level.shape[3] for level in maps), initial=0)
@@ -54,6 +56,33 @@ def pyramid_roi_align(
     table = pixel_table(maps).flatten(0, 1).to(dtype)
     pooled = F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights)
     return pooled.to(maps[0].dtype).view(len(rois), size, size, -1).permute(0, 3, 1, 2)
+
+
+def _roi_align(features: Tensor, rois: Tensor, size: int, scale: float, ratio: int, aligned: bool) -> Tensor:
+    """torchvision's, which has no second derivative of its own."""
+
+    def pool(x: Tensor) -> Tensor:
+        return torchvision.ops.roi_align(x, rois, size, scale, ratio, aligned)
+
+    def spread(grad: Tensor) -> Tensor:
+        return torch.ops.torchvision._roi_align_backward(
+            grad, rois, scale, size, size, *features.shape, ratio, aligned
+        )
+
+    return _LinearMap.apply(features, pool, spread)
+
+
+class _LinearMap(torch.autograd.Function):
+    """The derivative of a linear map is its transpose, and so on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, apply: Callable, transposed: Callable) -> Tensor:
+        ctx.maps = transposed, apply
+        return apply(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _LinearMap.apply(grad, *ctx.maps), None, None
 
 
 class _Axes:
