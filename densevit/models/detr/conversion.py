@@ -85,7 +85,7 @@ def convert_detr(state: State, num_classes: int) -> State:
     rules = next((rules for marker, rules in _LAYOUTS.items() if marker in state), None)
     if rules is None:
         return state
-    converted = {}
+    converted: State = {}
     for key, value in rename(state, rules + _INSIDE_LAYERS).items():
         attention, packed, kind = key.partition(".in_proj_")
         if packed and key.startswith("transformer."):
