@@ -1,0 +1,91 @@
+"""Mini-batch centred kernel alignment between units (Nguyen et al., arXiv 2010.15327)."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from densevit.analysis import plotting
+from densevit.analysis.common import NotApplicable, Result
+from densevit.analysis.features import Tap, observe
+
+SMALLEST_BATCH = 4
+
+
+def cka(model: nn.Module, batches: Iterable[Tensor], other: nn.Module | None = None) -> Result:
+    """The `matrix` of the model's `units` against the `columns`: its own units, or those of `other`.
+
+    Batches of fewer than four images are left out.
+    """
+    if other is None:
+        return observe(model, batches, CKA())
+    taps, meters, between = (Tap(model), Tap(other)), (CKA(), CKA()), Alignment()
+    for images in batches:
+        for tap, meter in zip(taps, meters, strict=True):
+            tap.feed(images, [meter])
+        between.add(meters[0].latest, meters[1].latest)
+    return between.result(taps[0].described(), taps[1].described())
+
+
+def hsic(k: Tensor, m: Tensor) -> Tensor:
+    """The unbiased estimate for every pair of n x n Gram matrices with zero diagonals, from two stacks."""
+    n = k.shape[-1]
+    traces = k.flatten(1) @ m.flatten(1).T
+    totals = torch.outer(k.sum((1, 2)), m.sum((1, 2)))
+    products = k.sum(2) @ m.sum(2).T
+    return (traces + totals / ((n - 1) * (n - 2)) - 2 * products / (n - 2)) / (n * (n - 3))
+
+
+class Alignment:
+    """Sums HSIC over batches, and divides only at the end."""
+
+    def __init__(self) -> None:
+        self.sums: list[Any] = [0, 0, 0]
+
+    def add(self, k: Tensor, m: Tensor) -> None:
+        if k.shape[-1] >= SMALLEST_BATCH:
+            terms = hsic(k, m), hsic(k, k).diagonal(), hsic(m, m).diagonal()
+            self.sums = [total + term for total, term in zip(self.sums, terms, strict=True)]
+
+    def result(self, units: list[Result], columns: list[Result]) -> Result:
+        across, first, second = self.sums
+        if not isinstance(across, Tensor):
+            raise NotApplicable(f"CKA needs a batch of at least {SMALLEST_BATCH} images.")
+        return dict(
+            units=units, columns=columns, matrix=(across / torch.outer(first, second).sqrt()).tolist()
+        )
+
+
+class CKA:
+    """`latest` holds the last batch's Gram matrices, for comparison with another model's."""
+
+    def __init__(self) -> None:
+        self.alignment = Alignment()
+
+    def measure(self, maps: Tensor) -> Tensor:
+        # An offset changes nothing but the digits that are lost.
+        rows = (maps - maps.mean(0)).permute(0, 2, 3, 1).flatten(1)
+        return (rows @ rows.T).double().fill_diagonal_(0)
+
+    def add(self, values: Sequence[Tensor]) -> None:
+        self.latest = torch.stack(list(values))
+        self.alignment.add(self.latest, self.latest)
+
+    def result(self, units: list[Result]) -> Result:
+        return self.alignment.result(units, units)
+
+
+def draw(results: Mapping[str, Result]) -> Figure:
+    """A result may hold, as `against`, the same between the first model and its own."""
+    compared = any("against" in result for result in results.values())
+    figure, rows = plotting.panels(results, rows=1 + compared)
+    for column, result in enumerate(results.values()):
+        plotting.matrix(rows[0][column], result["matrix"], "CKA", "unit", "unit", limits=(0, 1))
+        if against := result.get("against"):
+            label = "unit of the first model"
+            plotting.matrix(rows[1][column], against["matrix"], "CKA", "unit", label, limits=(0, 1))
+        elif compared:
+            rows[1][column].set_axis_off()
+    return figure

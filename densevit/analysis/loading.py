@@ -1,0 +1,177 @@
+"""From a MODEL of the command line to a model with its data."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.dataset import BaseDataset
+
+from densevit.analysis.subject import Subject, build_dataset, scope_of
+from densevit.checkpoints.format import check_classes
+from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.normalisation import adopt_normalisation
+from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.configure.checks import check_config
+from densevit.configure.for_classes import use_class_folders
+from densevit.configure.loading import load_config, shipped_configs
+from densevit.configure.overrides import datasets_in, set_data_root
+from densevit.data.images import list_images
+from densevit.engine.device import place
+from densevit.engine.runner import building
+from densevit.errors import UserError, unknown_name
+from densevit.models.backbones import catalogue, create_backbone
+from densevit.models.build import build_model
+
+TIMM = "hf:timm/"
+RECIPE = "deit_small_imagenet"  # lends a model without a config its pipelines, loss and weight decay
+FORMS = f"A MODEL is CONFIG=WEIGHTS, BACKBONE=WEIGHTS, BACKBONE (with its published weights) or {TIMM}NAME."
+
+
+def split_model(text: str) -> tuple[str, str]:
+    """The name and the weights. Paths may hold = too."""
+    name, separator, weights = text.partition(".py=" if ".py=" in text else "=")
+    name += separator.removesuffix("=")
+    if weights or name.startswith(TIMM):
+        return name, weights or name
+    if name in catalogue():
+        family, arch = catalogue()[name]
+        if arch not in family.imagenet:
+            raise UserError(f"{name} has no published weights. Write {name}=WEIGHTS.")
+        return name, family.imagenet[arch].source
+    if name in shipped_configs() or name.endswith(".py"):
+        raise UserError(f"The config {name} needs its weights. Write {name}=WEIGHTS, with no spaces.")
+    raise UserError(f"{unknown_name('model', name, catalogue())}\n{FORMS}")
+
+
+def load_subject(
+    text: str,
+    data_root: str | Path | None = None,
+    device: torch.device | str = "cpu",
+    options: Mapping[str, Any] | None = None,
+    **sampling: Any,
+) -> Subject:
+    """`options` change the config. `sampling` is `Subject`'s images, batch_size and seed."""
+    name, weights = split_model(text)
+    bare = name in catalogue() or name.startswith(TIMM)
+    if bare and not data_root:
+        raise UserError(f"{name} has no config to name its data. Give a folder of images with --data-root.")
+    if not bare and not name.endswith(".py") and name not in shipped_configs() and not Path(name).is_file():
+        raise unknown_name("config or backbone", name, [*shipped_configs(), *catalogue()])
+    config = load_config(RECIPE if bare else name, None if bare else options)
+    if root := data_root or (options or {}).get("data_root"):
+        set_data_root(config, root)
+    with scope_of(config):
+        if bare:
+            model, test_set, unscored = _bare(name, weights, config, options or {})
+        else:
+            model, test_set, unscored = *_configured(weights, config), None
+    model = place(model, torch.device(device)).eval()
+    return Subject(text, config, weights, model, test_set, unscored, **sampling)
+
+
+def _configured(weights: str, config: Config) -> tuple[Any, Any]:
+    for part in ("dataloader", "evaluator"):
+        config[f"test_{part}"] = config.get(f"test_{part}") or config.get(f"val_{part}")
+    if not config.test_dataloader:
+        raise UserError("The config has no test_dataloader. Use a whole config, not one of its bases.")
+    check_config(config, ["test"])
+    test_set = build_dataset(config, config.test_dataloader.dataset)
+    with building("model"):
+        model = build_model(config)
+    check_classes(load_model(model, weights), weights, test_set.metainfo.get("classes"))
+    return model, test_set
+
+
+def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -> tuple[Any, Any, str | None]:
+    """A classifier. Features need neither its head nor labels, so it may do without them."""
+    unscored = _use_folder(config)
+    test = datasets_in(config.test_dataloader)[0]
+    if not unscored:
+        config.model.num_classes = len(build_dataset(config, test).classes)
+    classes = config.model.num_classes
+    (_use_timm if name.startswith(TIMM) else _use_backbone)(name, config)
+    config.merge_from_dict(dict(options))
+    test = datasets_in(config.test_dataloader)[0]
+    test_set = _Images(config.data_root, test["pipeline"]) if unscored else build_dataset(config, test)
+    locate(weights)
+    with building("model"):
+        model = build_model(config)
+    try:
+        checkpoint = load_model(model, weights)
+    except UserError:
+        if name.startswith(TIMM):
+            raise
+        model.backbone = create_backbone(name, weights)
+        adopt_normalisation(model, weights, read_checkpoint(weights))
+        return (
+            model,
+            test_set,
+            unscored or f"The weights hold no classifier for the data's {classes} classes.",
+        )
+    if not unscored and model.num_classes != classes:
+        return model, test_set, f"The model has {model.num_classes} classes, and the data {classes}."
+    try:
+        check_classes(checkpoint, weights, test_set.metainfo.get("classes"))
+    except UserError as error:
+        unscored = str(error)
+    return model, test_set, unscored
+
+
+def _use_folder(config: Config) -> str | None:
+    """Points the config at class folders or CIFAR. Returns why not, if the folder holds neither."""
+    try:
+        found, _ = use_class_folders(config, Path(config.data_root), [])
+    except UserError as error:
+        return f"The images have no class labels that can be used: {str(error).strip().splitlines()[0]}"
+    test = found.get("val", found["train"])
+    # A lone split is what gets tested. Unless it is the training one, nothing says what the model has seen.
+    is_training = "val" in found or test["split"].lower().startswith("train")
+    config.train_dataloader.dataset.update(found["train"], **{} if is_training else dict(split="train"))
+    config.test_dataloader.dataset.update(test)
+    return None
+
+
+def _use_backbone(name: str, config: Config) -> None:
+    family, arch = catalogue()[name]
+    config.model.backbone = dict(type=f"densevit.{family.__name__}", arch=arch)
+    if published := family.imagenet.get(arch):
+        config.model.data_preprocessor.update(mean=published.mean, std=published.std)
+
+
+def _use_timm(name: str, config: Config) -> None:
+    if find_spec("timm") is None:
+        raise UserError(f"The model {name} comes from timm. Run `pip install timm`.")
+    import timm
+
+    name = name.removeprefix(TIMM)
+    if name not in (known := timm.list_pretrained()):
+        raise unknown_name("timm model", name, known)
+    own = timm.get_pretrained_cfg(name)
+    del (
+        config.model["backbone"],
+        config.model.data_preprocessor["mean"],
+        config.model.data_preprocessor["std"],
+    )
+    config.model.update(type="densevit.TimmClassifier", name=name, num_classes=own.num_classes)
+    config.train_dataloader.dataset.pipeline[1].update(size=own.input_size[-1])
+    config.test_dataloader.dataset.pipeline[1].update(
+        size=own.input_size[-1],
+        crop=min(own.crop_pct, 1) if own.crop_mode == "center" else None,
+        interpolation=own.interpolation,
+    )
+
+
+class _Images(BaseDataset):
+    """Every image under a folder, without labels."""
+
+    def __init__(self, folder: str, pipeline: list[dict[str, Any]]) -> None:
+        self.folder = folder
+        super().__init__(pipeline=pipeline, test_mode=True)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        if not (paths := list_images(Path(self.folder))):
+            raise UserError(f"There are no images in {self.folder}. Give their folder with --data-root.")
+        return [dict(img_path=str(path)) for path in paths]

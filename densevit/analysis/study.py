@@ -1,0 +1,148 @@
+"""Runs the chosen analyses on several models."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from mmengine.logging import print_log
+
+from densevit.analysis.attention import attention_maps
+from densevit.analysis.catalogue import ANALYSES
+from densevit.analysis.cka import CKA, Alignment
+from densevit.analysis.common import NotApplicable, Result
+from densevit.analysis.corruptions import Corrupted
+from densevit.analysis.features import Tap
+from densevit.analysis.fit import fit_and_error
+from densevit.analysis.fourier import Fourier
+from densevit.analysis.hessian import hessian_spectrum
+from densevit.analysis.landscape import loss_landscape
+from densevit.analysis.lesions import lesions
+from densevit.analysis.noise import noise_robustness
+from densevit.analysis.subject import Subject
+from densevit.analysis.trajectory import checkpoints_beside, trajectory
+from densevit.analysis.variance import Variance
+from densevit.data.captions import printable
+from densevit.inference.pacing import paced
+
+METERS: dict[str, Callable[[], Any]] = {"fourier": Fourier, "variance": Variance, "cka": CKA}
+
+
+@dataclass
+class Study:
+    """`results` go by analysis and then by model. One that does not apply holds only `skipped`: why."""
+
+    subjects: Sequence[Subject]
+    batches: int = 8
+    points: int = 21
+    weight_decay: float | None = None
+    whole_branches: bool = False
+    noise_strength: float = 0.7
+    corruptions: Mapping[str, Any] = field(default_factory=dict)
+    results: dict[str, dict[str, Result]] = field(default_factory=dict)
+
+    def run(self, names: Collection[str]) -> None:
+        """If it is cut short, `results` holds what was finished."""
+        if metered := [name for name in METERS if name in names]:
+            self._features(metered)
+        for name in ANALYSES:
+            for subject in self.subjects if name in names and name not in METERS else []:
+                if not ANALYSES[name].quick:
+                    print_log(f"{name}: {printable(subject.name)}", "current")
+                with self._skipping(subject, name):
+                    self._keep(subject, name, getattr(self, f"_{name}")(subject))
+
+    def skipped(self) -> list[str]:
+        """The analyses that did not apply to some model."""
+        return [
+            name for name, found in self.results.items() if any("skipped" in one for one in found.values())
+        ]
+
+    def _features(self, names: Sequence[str]) -> None:
+        """One pass for all meters. The models go in step, so that CKA can compare them batch by batch."""
+        taps = {}
+        for index, subject in enumerate(self.subjects):
+            with self._skipping(subject, *names):
+                taps[index] = Tap(subject.model)
+        meters = {index: {name: METERS[name]() for name in names} for index in taps}
+        groups = {index: self.subjects[index].feature_groups() for index in taps}
+        files = {index: _files(self.subjects[index], groups[index]) for index in taps}
+        first = min(taps, default=0)
+        between = {i: Alignment() for i in taps if "cka" in names and i != first and files[i] == files[first]}
+        for step in paced(range(max(map(len, groups.values()), default=0)), "feature batch"):
+            for index, tap in taps.items():
+                if step < len(groups[index]):
+                    tap.feed(self.subjects[index].squares(groups[index][step]), list(meters[index].values()))
+                    if index in between:
+                        between[index].add(meters[first]["cka"].latest, meters[index]["cka"].latest)
+        for index, tap in taps.items():
+            for name, meter in meters[index].items():
+                with self._skipping(self.subjects[index], name):
+                    result = meter.result(tap.described())
+                    if name == "cka" and index in between:
+                        against = between[index].result(taps[first].described(), tap.described())
+                        result["against"] = dict(model=self.subjects[first].name, matrix=against["matrix"])
+                    self._keep(self.subjects[index], name, result)
+
+    def _attention(self, subject: Subject) -> Result:
+        return attention_maps(subject.model, [subject.squares(subject.feature_groups()[0])])
+
+    def _fit(self, subject: Subject) -> Result:
+        batches, corrupted = subject.fitted_batches(), {}
+        for name, (pixels, labels) in self.corruptions.items() if subject.task == "classification" else []:
+            if labels.max() >= subject.model.num_classes:
+                raise NotApplicable("The corrupted images have more classes than the model.")
+            dataset = Corrupted(pixels, labels, subject.test_set.pipeline)
+            corrupted[name] = partial(subject.score, dataset=dataset)
+        return fit_and_error(
+            subject.model,
+            subject.fitted_loss,
+            batches,
+            subject.score,
+            lambda batch: len(batch.samples),
+            corrupted,
+        )
+
+    def _trajectory(self, subject: Subject) -> Result:
+        return trajectory(subject.model, checkpoints_beside(subject.weights))
+
+    def _hessian(self, subject: Subject) -> Result:
+        batches = paced(subject.training_batches(self.batches), "Hessian batch")
+        result = hessian_spectrum(subject.model, subject.loss, batches, self._decay(subject))
+        return dict(result, note=_stand_in(subject))
+
+    def _landscape(self, subject: Subject) -> Result:
+        batches, decay = subject.training_batches(self.batches), self._decay(subject)
+        result = loss_landscape(subject.model, subject.loss, batches, decay, self.points, subject.seed)
+        return dict(result, note=_stand_in(subject))
+
+    def _lesions(self, subject: Subject) -> Result:
+        return lesions(subject.model, subject.score, self.whole_branches)
+
+    def _noise(self, subject: Subject) -> Result:
+        return noise_robustness(subject.model, subject.score, self.noise_strength, seed=subject.seed)
+
+    def _decay(self, subject: Subject) -> float:
+        return subject.weight_decay if self.weight_decay is None else self.weight_decay
+
+    def _keep(self, subject: Subject, name: str, result: Result) -> None:
+        self.results.setdefault(name, {})[subject.name] = result
+
+    @contextmanager
+    def _skipping(self, subject: Subject, *names: str) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as reason:
+            for name in names:
+                self._keep(subject, name, dict(skipped=str(reason)))
+
+
+def _files(subject: Subject, groups: list[list[int]]) -> list[list[str]]:
+    dataset = subject.test_set
+    return [[dataset.get_data_info(index)["img_path"] for index in group] for group in groups]
+
+
+def _stand_in(subject: Subject) -> str:
+    problem = subject.training_set[1]
+    return f"{problem} The test images stand in, under the training augmentation." if problem else ""
