@@ -14,12 +14,15 @@ from typing import Any
 import torch
 from mmengine.logging import print_log
 from torch import nn
+from torch._dynamo.exc import ShortenTraceback
 
 from densevit.layers.residual import Residual
 
 # All stages share one `forward`, so torch's limit of 8 versions is too low. Past this one, a new size runs
 # eagerly.
 VERSIONS_PER_METHOD = 48
+
+_failed: set[Callable] = set()
 
 
 def compile_model(
@@ -37,8 +40,10 @@ def compile_model(
         if isinstance(unit, Residual) and unit.drop_path:
             # Each block has its own rate, and as a number that would be compiled into its own version.
             unit.drop_path = torch.as_tensor(unit.drop_path, device=device)
+    # Inductor fails on a CPU when it picks layouts for symbolic sizes. Ours are channels-last already.
+    options = {"layout_optimization": False} if varying_sizes and backend == "inductor" else None
     for module, name in compiled_parts(model):
-        compile_method(module, name, training, dynamic=varying_sizes, backend=backend)
+        compile_method(module, name, training, dynamic=varying_sizes, backend=backend, options=options)
     return True
 
 
@@ -70,9 +75,14 @@ def compile_method(
 
     @wraps(eager)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (self.training or torch.is_grad_enabled()) != training:
-            return eager(self, *args, **kwargs)
-        return finish(compiled(self, *args, **kwargs))
+        wanted = (self.training or torch.is_grad_enabled()) == training
+        if wanted and not torch.compiler.is_compiling() and eager not in _failed:
+            try:
+                return finish(compiled(self, *args, **kwargs))
+            except ShortenTraceback as error:  # the compiler's own failures, which come before any work
+                _failed.add(eager)
+                _warn(f"{eager.__qualname__} does not compile, so it runs eagerly", error)
+        return eager(self, *args, **kwargs)
 
     # A deep copy, such as a weight average, rebinds a method to itself. A closure would run the original.
     setattr(module, name, MethodType(method, module))
@@ -84,7 +94,11 @@ def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1, backend=backend)(torch.ones(8, device=device))
     except Exception as error:  # no C compiler, no Triton, an old card or Python: each has its own type
-        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-        print_log(f"This host cannot compile, so the model runs eagerly: {cause}", "current", logging.WARNING)
+        _warn("This host cannot compile, so the model runs eagerly", error)
         return False
     return True
+
+
+def _warn(message: str, error: Exception) -> None:
+    cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+    print_log(f"{message}: {cause}", "current", logging.WARNING)

@@ -156,6 +156,37 @@ def test_a_host_that_cannot_compile_runs_eagerly_and_says_so_once(capsys):
     assert "runs eagerly" in line and "C compiler" in line
 
 
+def test_a_block_that_does_not_compile_runs_eagerly_and_says_so_once(capsys, monkeypatch):
+    def picky(graph, inputs):
+        if len(inputs) > 1:
+            raise RuntimeError("Too large.")
+        return graph
+
+    monkeypatch.setattr(compilation, "_failed", set())
+    quiet_logger("compilation")
+    eager, x = blocks(0, 0), torch.randn(2, 8)
+    model = deepcopy(eager)
+    assert compile_model(model, varying_sizes=False, backend=picky)
+    assert_close(model(x), eager(x))
+    assert (
+        capsys.readouterr().out
+        == "TransformerBlock.forward does not compile, so it runs eagerly: Too large.\n"
+    )
+
+
+@pytest.mark.slow
+def test_generated_code_serves_other_sizes():
+    if not can_compile("cpu"):
+        pytest.skip("needs a C++ compiler")
+    eager = tiny("swin").stem
+    compiled = deepcopy(eager)
+    assert compile_model(compiled, varying_sizes=True)
+    for size in ((96, 128), (53, 37)):
+        x = torch.randn(2, 3, *size).permute(0, 2, 3, 1)
+        assert_close(compiled(x), eager(x), rtol=1e-4, atol=1e-4)
+    assert not compilation._failed
+
+
 def test_graphs_are_refused_on_a_cpu(capsys):
     quiet_logger("compilation")
     assert not replay_as_graphs(blocks(0))
