@@ -70,8 +70,8 @@ def attention_maps(
             dict(tap.seen[unit], locality=heads.mean().item(), heads=heads.tolist(), **facts)
         )
     if shown in grids:
-        matrix, grid = sums["attention"] / count, [min(side, LONGEST_SIDE) for side in grids[shown]]
-        result["attention"] = dict(name=tap.units[shown]["name"], grid=grid, matrix=matrix.tolist())
+        matrix, kept = sums["attention"] / count, [min(side, LONGEST_SIDE) for side in grids[shown]]
+        result["attention"] = dict(name=tap.units[shown]["name"], grid=kept, matrix=matrix.tolist())
     if table is not None or "peg" in sums:
         result["positions"] = position_similarity(sums["peg"].permute(1, 2, 0) if table is None else table)
     notes = {

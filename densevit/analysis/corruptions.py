@@ -35,7 +35,8 @@ class Corrupted:
 
 def read_corruptions(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The RGB images and labels of "<corruption> <severity>". The images stay on the disk until read."""
-    labels, parts = _read(folder / "labels.npy"), {}
+    labels = _read(folder / "labels.npy")
+    parts: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     for name in NAMES:
         pixels = _read(path := folder / f"{name}.npy")
         is_rgb = pixels.dtype == np.uint8 and pixels.shape[3:] == (3,)

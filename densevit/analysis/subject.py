@@ -111,7 +111,12 @@ class Subject:
         reseed(batch.seed)
         torch.cuda.manual_seed(batch.seed)
         data = model.data_preprocessor(pseudo_collate(deepcopy(batch.samples)), True)
-        return model.parse_losses(model(**data, mode="loss"))[0]
+        # Some detectors, such as DINO, make their loss's inputs only in training. Layers are not told.
+        training, model.training = model.training, True
+        try:
+            return model.parse_losses(model(**data, mode="loss"))[0]
+        finally:
+            model.training = training
 
     def fitted_loss(self, model: Any, batch: Batch) -> Tensor:
         """For a classifier the NLL, which compares across recipes as their smoothed, mixed losses do not."""

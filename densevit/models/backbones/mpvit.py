@@ -262,7 +262,7 @@ class MPViT(Backbone):
             yield Unit("conv", stage.interaction)
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        return [[self.stem], *([stage] for stage in self.stages)]
+        return [[part] for part in (self.stem, *self.stages)]
 
     def convert_weights(self, state: State) -> State:
         return convert_mpvit(state)
