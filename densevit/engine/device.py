@@ -1,7 +1,6 @@
 """Where a model runs, at which precision, and how batches get there."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from densevit.engine.allocator import keep_freed_memory
 from densevit.errors import UserError, unknown_name
+from densevit.mmcv_ops import is_compiled
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -72,8 +72,7 @@ def place(model: Model, device: torch.device) -> Model:
 
 def _needs_nchw(model: nn.Module) -> bool:
     """Compiled mmcv kernels, such as RoIAlign, read their input as NCHW whatever its strides."""
-    compiled = getattr(find_spec("mmcv._ext"), "has_location", False)
-    return compiled and any(type(module).__module__.startswith("mmcv.ops") for module in model.modules())
+    return is_compiled() and any(type(module).__module__.startswith("mmcv.ops") for module in model.modules())
 
 
 def send(batch: Any, device: torch.device) -> Any:

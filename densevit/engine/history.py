@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from densevit.checkpoints.format import plain, replacing
+from densevit.engine.console import warn
 
 Row = dict[str, float]
 
@@ -22,11 +23,13 @@ class History:
 
     def read(self, folder: Path, step: int) -> None:
         """Takes over what a run had recorded by `step`."""
-        if (path := folder / "history.json").is_file():
+        path = folder / "history.json"
+        try:
             saved = json.loads(path.read_bytes())
-            self.train, self.val = (
-                [row for row in saved[part] if row["step"] <= step] for part in ("train", "val")
-            )
+            self.train = [row for row in saved["train"] if row["step"] <= step]
+            self.val = [row for row in saved["val"] if row["step"] <= step]
+        except (OSError, ValueError, LookupError, TypeError):
+            warn(f"{path} is missing or unreadable, so the curves begin after step {step}.")
 
     def write(self, folder: Path) -> None:
         with replacing(folder / "history.json") as file:

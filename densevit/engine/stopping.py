@@ -1,5 +1,6 @@
 """Turns SIGTERM and Ctrl-C into a request that the loop answers between steps."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -38,4 +39,6 @@ class StopRequest:
     def _receive(self, number: int, frame: Any) -> None:
         if self._immediate or number == self.number == signal.SIGINT:  # a second Ctrl-C does not wait
             raise SystemExit(128 + number)
+        if number == signal.SIGINT:  # print is not safe inside a handler
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
         self.number = number

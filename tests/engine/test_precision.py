@@ -41,11 +41,12 @@ def assert_bf16_follows_fp32(config, data, steps, learning_rate):
         logs = [step([Batch(batch, seed)]) for seed in range(steps)]
         assert not any(log["skipped"] for log in logs)
         curves[precision] = torch.stack([log["loss"] for log in logs])
-    print(curves)
     assert not torch.equal(curves["bf16"], curves["fp32"])
     fall = curves["fp32"][0] - curves["fp32"][-1]
     assert fall > 0.05 * curves["fp32"][0]
-    torch.testing.assert_close(curves["bf16"], curves["fp32"], rtol=0.05, atol=0)
+    # With other proposals, Mask R-CNN samples other regions.
+    tolerance = 0.05 if "roi_head" in config.model else 0.01
+    torch.testing.assert_close(curves["bf16"], curves["fp32"], rtol=tolerance, atol=0)
 
     with torch.no_grad(), autocast(device, "bf16"):
         (mixed,) = step.model.eval().test_step(send(image, device))
@@ -84,4 +85,4 @@ def test_headline_models(request, name):
     config.merge_from_dict({"model.test_cfg.rcnn.score_thr": 0.0} if "rcnn" in name else {})
     set_pretrained(config, "none")
     data = load_config(request.getfixturevalue(HEADLINE[name]))
-    assert_bf16_follows_fp32(config, data, steps=8, learning_rate=1e-5)
+    assert_bf16_follows_fp32(config, data, steps=8, learning_rate=1e-4 if "upernet" in name else 1e-5)

@@ -91,16 +91,18 @@ def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypa
 def test_a_segmentation_step_never_waits(upernet, precision, device):
     config = load_config(upernet)
     step = TrainStep(place(build_model(config), torch.device(device)), ADAMW, precision)
-    readout, batches = Readout(delay=2), [Batch(data, seed=0) for data in first_batches(config, 2)]
-    readout.exchange(step(batches))
+    readout, batches = Readout(delay=2), first_batches(config, 2)
+    step(batches)
 
     def work():
-        on_host = [Batch(map_tensors(torch.Tensor.cpu, b.data), b.seed) for b in batches]
-        readout.exchange(step([batch.pin_memory() for batch in on_host] if device == "cuda" else on_host))
+        # On a CPU, .cpu() is what marks a tensor as the host's.
+        loaded = [Batch(map_tensors(torch.Tensor.cpu, data), seed=0) for data in batches]
+        passes = [batch.pin_memory() for batch in loaded] if device == "cuda" else loaded
+        assert [len(readout.exchange(step(passes))) for _ in range(3)] == [0, 0, 1]
 
     waits = count_synchronisations(work, device)
-    # On a CPU, marking the batch as the host's counts as a transfer.
-    assert {place: count for place, count in waits.items() if not place.endswith(" cpu")} == {}
+    assert [line for line in waits if not line.endswith(" cpu")] == []
+    assert sum(waits.values()) <= 8  # the marking of four images and their labels
 
 
 def test_log_values_arrive_late_but_whole():
