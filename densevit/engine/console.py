@@ -21,6 +21,7 @@ def quiet_logger(name: str, **options: Any) -> MMLogger:
     console = logger.handlers[0]
     console.setFormatter(logging.Formatter())
     console.addFilter(_is_for_the_user)
+    console.addFilter(lambda record: not getattr(record, "file_only", False))
     return logger
 
 
@@ -53,6 +54,17 @@ def muted() -> Iterator[None]:
 
 
 @contextmanager
+def unfiltered() -> Iterator[None]:
+    """Shows the hosts' messages too."""
+    console = MMLogger.get_current_instance().handlers[0]
+    console.removeFilter(_is_for_the_user)
+    try:
+        yield
+    finally:
+        console.addFilter(_is_for_the_user)
+
+
+@contextmanager
 def warnings_logged() -> Iterator[None]:
     def log(message: Warning | str, category: type, file: str, line: int, *unused: Any) -> None:
         log_to_file(warnings.formatwarning(message, category, file, line, line="").strip(), logging.WARNING)
@@ -63,8 +75,8 @@ def warnings_logged() -> Iterator[None]:
 
 
 def _is_for_the_user(record: logging.LogRecord) -> bool:
-    if record.levelno >= logging.ERROR or getattr(record, "file_only", False):
-        return record.levelno >= logging.ERROR
+    if record.levelno >= logging.ERROR:
+        return True
     # Records name print_log as their origin, so look further up for who spoke.
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     speaker = next(name for name in modules if not name.startswith(("logging", "mmengine.logging")))

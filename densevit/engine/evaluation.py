@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from mmengine.runner import BaseLoop
 
-from densevit.engine.console import muted
+from densevit.engine.console import muted, unfiltered
 from densevit.engine.device import autocast, send
 from densevit.engine.loading import Batch
 from densevit.engine.progress import Pace
@@ -49,7 +49,7 @@ class Evaluation(BaseLoop):
                     pace.say(f"{mode} batch")
         torch.backends.cudnn.benchmark = searches
         # The sampler repeats a few images so that all processes get as many; this drops the repeats.
-        with muted():
+        with muted() if mode == "val" else unfiltered():  # metrics log their tables by class
             metrics = self.evaluator.evaluate(len(self.dataloader.dataset))
         runner.call_hook(f"after_{mode}_epoch", metrics=metrics)
         runner.call_hook(f"after_{mode}")

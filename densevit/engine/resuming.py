@@ -10,7 +10,6 @@ from mmengine.logging import print_log
 
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.loading import fit
-from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import locate, read_checkpoint
 from densevit.engine.batch_plan import BatchPlan
 from densevit.engine.console import warn
@@ -67,7 +66,6 @@ class Resumption:
             raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
         loop.runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         step.model.load_state_dict(checkpoint["state_dict"])
-        adopt_normalisation(step.model, self.path, checkpoint)
         load_optimizer_state(step.optimizer, step.model, checkpoint["optimizer"])
         if checkpoint["loss_scaler"]:
             step.scaler.load_state_dict(checkpoint["loss_scaler"])

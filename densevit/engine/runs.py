@@ -78,7 +78,7 @@ def test(
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
         for name, score in scalars(metrics).items():
             print_log(f"{name:24} {score:.4g}", "current")
-        print_log(f"Wrote {path}. Any scores by class are in {runner.logger.log_file}", "current")
+        print_log(f"Wrote {path}", "current")
         return metrics
 
 

@@ -10,6 +10,7 @@ from mmengine import Config
 from mmengine.dist import barrier
 from mmengine.logging import print_log
 
+from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.configure.loading import task_of
 from densevit.engine.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.console import muted, warn
@@ -49,7 +50,9 @@ class Trainer(Runner):
     def train(self) -> torch.nn.Module:
         config, resumed = self.cfg, self.resumed
         plan = plan_batch(config, self.world_size)
-        if not resumed:
+        if resumed:  # before a weight average copies the model
+            adopt_normalisation(self.model, resumed.path, resumed.checkpoint)
+        else:
             with building("starting weights"):
                 initialise(self.model, config.get("load_from"))
         if self.distributed:

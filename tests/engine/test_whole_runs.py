@@ -93,10 +93,9 @@ def test_a_stock_config(shared, tmp_path, capfd, config, data, metric, options):
     flags = ["--data-root", shared / "data" / data]
     batch = train(config, tmp_path, *flags, "--pretrained", "none", **options)["meta"]["batch"]
     assert batch["size"] * batch["passes"] == 16
+    out, err = capfd.readouterr()
+    assert len(out.splitlines()) < 15 and not err
     assert (
         score(config, tmp_path, tmp_path / "best.pth", *flags, **options)[metric]
         == history(tmp_path)["val"][0][metric]
     )
-    out, err = capfd.readouterr()
-    print(out)
-    assert len(out.splitlines()) < 35 and not err
