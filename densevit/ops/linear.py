@@ -33,7 +33,7 @@ def _as_convolution(x: Tensor) -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    # Grouped weight gradients are shared out among threads by image, so each row of tokens becomes one.
-    shape = (1, -1, 1) if groups == 1 else (-1, 1, x.shape[-3])
+    # The shapes with the fastest weight gradients: one long row, or for groups an image per row of tokens.
+    shape = (1, 1, -1) if groups == 1 else (-1, 1, x.shape[-3])
     pixels = x.reshape(*shape, groups * weight.shape[1]).permute(0, 3, 1, 2)
     return F.conv2d(pixels, weight[:, :, None, None], bias, groups=groups).permute(0, 2, 3, 1)
