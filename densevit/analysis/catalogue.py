@@ -29,9 +29,10 @@ ANALYSES = {
     ),
     "attention": Entry(
         "Attention and positions",
-        "From the top: how far each unit's attention reaches (grey dots are heads); the second block's mean "
-        "matrix, where a diagonal band means local attention; the same as a small map for each query; and "
-        "how alike the position vectors are, as a small map for each position.",
+        "Averaged over one batch. From the top: how far each unit's attention reaches (grey dots are "
+        "heads); the second block's matrix, where a diagonal band means local attention; the same as a "
+        "small map for each query; and how alike the position vectors are, as a small map for each "
+        "position.",
     ),
     "fit": Entry(
         "Fit against generalisation",

@@ -1,6 +1,7 @@
 """From a MODEL of the command line to a model with its data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from densevit.checkpoints.reading import locate, read_checkpoint
 from densevit.configure.checks import check_config
 from densevit.configure.for_classes import use_class_folders
 from densevit.configure.loading import load_config, shipped_configs
-from densevit.configure.overrides import datasets_in, set_data_root
+from densevit.configure.overrides import set_data_root
+from densevit.data.discovery.mask_layout import find_mask_splits
 from densevit.data.images import list_images
 from densevit.engine.device import place
 from densevit.engine.runner import building
@@ -87,18 +89,30 @@ def _configured(weights: str, config: Config) -> tuple[Any, Any]:
 
 def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -> tuple[Any, Any, str | None]:
     """A classifier. Features need neither its head nor labels, so it may do without them."""
-    unscored = _use_folder(config)
-    test = datasets_in(config.test_dataloader)[0]
-    if not unscored:
-        config.model.num_classes = len(build_dataset(config, test).classes)
-    classes = config.model.num_classes
+    unlabelled = _use_folder(config)
+    classes = None if unlabelled else build_dataset(config, config.test_dataloader.dataset).classes
+    if classes:
+        config.model.num_classes = len(classes)
     (_use_timm if name.startswith(TIMM) else _use_backbone)(name, config)
     config.merge_from_dict(dict(options))
-    test = datasets_in(config.test_dataloader)[0]
-    test_set = _Images(config.data_root, test["pipeline"]) if unscored else build_dataset(config, test)
-    locate(weights)
+    root, test = Path(config.data_root), config.test_dataloader.dataset
+    test_set = _Images(root, test.pipeline) if unlabelled else build_dataset(config, test)
+    locate(weights)  # a missing file is no missing head
     with building("model"):
         model = build_model(config)
+    unscored = _fill(model, name, weights, classes)
+    if unlabelled or unscored:
+        with suppress(UserError):  # in a segmentation set, masks must not pass for images
+            splits = find_mask_splits(root, [])
+            split = splits.get("val") or splits["train"]
+            test_set = _Images(
+                root / split["data_prefix"]["img_path"], test.pipeline, split.get("mask_suffix")
+            )
+    return model, test_set, unlabelled or unscored
+
+
+def _fill(model: Any, name: str, weights: str, classes: Sequence[str] | None) -> str | None:
+    """Loads the weights. Returns why they do not classify these classes, if they do not."""
     try:
         checkpoint = load_model(model, weights)
     except UserError:
@@ -106,18 +120,14 @@ def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -
             raise
         model.backbone = create_backbone(name, weights)
         adopt_normalisation(model, weights, read_checkpoint(weights))
-        return (
-            model,
-            test_set,
-            unscored or f"The weights hold no classifier for the data's {classes} classes.",
-        )
-    if not unscored and model.num_classes != classes:
-        return model, test_set, f"The model has {model.num_classes} classes, and the data {classes}."
+        return f"The weights hold no classifier for the data's {model.num_classes} classes."
+    if classes and model.num_classes != len(classes):
+        return f"The model has {model.num_classes} classes, and the data {len(classes)}."
     try:
-        check_classes(checkpoint, weights, test_set.metainfo.get("classes"))
+        check_classes(checkpoint, weights, classes)
     except UserError as error:
-        unscored = str(error)
-    return model, test_set, unscored
+        return str(error)
+    return None
 
 
 def _use_folder(config: Config) -> str | None:
@@ -165,13 +175,13 @@ def _use_timm(name: str, config: Config) -> None:
 
 
 class _Images(BaseDataset):
-    """Every image under a folder, without labels."""
+    """Every image under a folder, without labels, bar those whose stems end in `mask_suffix`."""
 
-    def __init__(self, folder: str, pipeline: list[dict[str, Any]]) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, pipeline: list[dict[str, Any]], mask_suffix: str | None = None) -> None:
+        self.paths = [path for path in list_images(folder) if not path.stem.endswith(mask_suffix or ())]
+        if not self.paths:
+            raise UserError(f"There are no images in {folder}. Give their folder with --data-root.")
         super().__init__(pipeline=pipeline, test_mode=True)
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        if not (paths := list_images(Path(self.folder))):
-            raise UserError(f"There are no images in {self.folder}. Give their folder with --data-root.")
-        return [dict(img_path=str(path)) for path in paths]
+        return [dict(img_path=str(path)) for path in self.paths]

@@ -23,6 +23,7 @@ from densevit.analysis.corruptions import NAMES
 from densevit.analysis.loading import load_subject, split_model
 from densevit.analysis.trajectory import checkpoints_beside
 from densevit.configure.loading import load_config
+from densevit.data.scenes import write_scenes
 from densevit.models.backbones.vit import ViT
 
 BRIEFLY = ["--batches", 1, "--points", 3, "--batch-size", 2]
@@ -170,6 +171,13 @@ def test_a_backbone_without_a_head_on_images_without_labels(small_vit, tmp_path)
     assert list(results) == QUICK
     assert set(skipped(results, model)) == {"fit", "trajectory"}
     assert "no class labels" in skipped(results, model)["fit"]
+
+
+def test_the_masks_of_a_segmentation_set_do_not_pass_for_images(small_vit, tmp_path):
+    data = write_scenes(tmp_path / "data", train=2, val=3, size=(64, 56))
+    torch.save(ViT("tiny").state_dict(), tmp_path / "vit.pth")
+    subject = load_subject(f"vit_tiny={tmp_path / 'vit.pth'}", data)
+    assert subject.test_set.paths == sorted(data.glob("images/validation/*"))
 
 
 def test_test_images_stand_in_for_a_missing_training_split_but_not_in_fit(small_vit, tmp_path):
