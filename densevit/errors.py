@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_LISTED = 12
+
 
 class UserError(Exception):
     """Names the cause and the remedy. The command line prints it with no traceback."""
@@ -11,6 +13,12 @@ class UserError(Exception):
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UserError:
     """The error for a name that is not among `choices`, with the nearest ones."""
     choices = list(choices)
-    nearest = get_close_matches(str(name), choices)
-    hint = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Choose from: {', '.join(choices)}."
+    wanted = str(name)
+    containing = sorted((choice for choice in choices if wanted.lower() in choice.lower()), key=len)
+    if nearest := get_close_matches(wanted, choices) or containing[:3]:
+        hint = f"Did you mean {' or '.join(nearest)}?"
+    elif len(choices) <= _MOST_LISTED:
+        hint = f"Choose from: {', '.join(choices)}."
+    else:
+        hint = f"There are {len(choices)}, such as {', '.join(choices[:: len(choices) // 4][:4])}."
     return UserError(f"Unknown {kind} {name!r}. {hint}")

@@ -21,7 +21,10 @@ class LazyRegistry(root.Registry):
 
     def own(self, name: str) -> type | None:
         """Our component of this name, if there is one."""
-        for package in self.packages:
+        # mmseg takes a second to import, and a detector has no use for it.
+        scope = root.DefaultScope.get_current_instance()
+        last = "densevit.models.segmentation" if scope and scope.scope_name == "mmdet" else None
+        for package in sorted(self.packages, key=lambda package: package == last):
             if name in self.module_dict:
                 break
             import_package(package)

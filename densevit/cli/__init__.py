@@ -1,10 +1,13 @@
 """The `densevit` command.
 
 Each public module here is one command: its docstring is the help, `add_arguments` declares its flags,
-and `run` does the work. Only `run` may import torch, so that `--help` answers at once.
+and `run` does the work. Only `run` may import torch, so that `--help` answers at once. Where it
+can, `run` reads the config before that, so that a slip in its name is reported at once too.
 """
 
 import argparse
+import atexit
+import gc
 import io
 import pkgutil
 import sys
@@ -31,6 +34,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
+    # The libraries' imports make a million objects that never become garbage. Full collections would search
+    # them several times on the way, and again at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 300)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the output's encoding
     try:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from densevit.cli._options import add_acceleration, add_device
+from densevit.cli._options import add_acceleration, add_device, prepare_device
 from densevit.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ def add_measuring(parser: ArgumentParser, out: str) -> None:
 
 def setting_from(args: Namespace, small: bool = False) -> "Setting":
     from densevit.benchmark.setting import Setting
-    from densevit.engine.device import choose_device, choose_precision
+    from densevit.engine.device import choose_precision
 
-    device = choose_device(args.device)
+    device = prepare_device(args)
     precision = choose_precision(args.precision, device, training=True)
     return Setting(device, precision, args.compile, args.backend, args.repeats, small)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from mmengine import Config
 
 CONFIG_HELP = "a path, a shipped name such as mpvit_upernet_ade20k, or mmdet::... / mmseg::..."
@@ -45,7 +46,7 @@ def add_cfg_options(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    """--device and --precision, for `choose_device` and `choose_precision`."""
+    """--device and --precision, for `prepare_device` and `choose_precision`."""
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
     )
@@ -95,6 +96,17 @@ def add_run(parser: ArgumentParser) -> None:
         help="what started the processes (default: found from the environment)",
     )
     parser.add_argument("--local-rank", "--local_rank", help=SUPPRESS)  # torch.distributed.launch adds it
+
+
+def prepare_device(args: Namespace) -> "torch.device":
+    """The device of --device. For a CPU this tunes the process's allocator, which only a command may do."""
+    from densevit.engine.allocator import keep_freed_memory
+    from densevit.engine.device import choose_device
+
+    device = choose_device(args.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    return device
 
 
 def config_from(args: Namespace) -> "Config":

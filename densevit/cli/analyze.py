@@ -9,7 +9,7 @@ from math import isfinite
 from pathlib import Path
 
 from densevit.analysis.catalogue import ANALYSES, QUICK
-from densevit.cli._options import add_cfg_options
+from densevit.cli._options import add_cfg_options, prepare_device
 from densevit.errors import UserError
 
 GROUPS = {"quick": QUICK, "all": list(ANALYSES)}
@@ -62,14 +62,13 @@ def run(args: Namespace) -> None:
     from densevit.analysis.report import write_report
     from densevit.analysis.study import Study
     from densevit.engine.console import quiet_logger, warnings_logged
-    from densevit.engine.device import choose_device
 
     quiet_logger("densevit")
     models = list(dict.fromkeys(args.models))
     for model in models:  # a slip in the last one should not wait for the first one's download
         split_model(model)
     corruptions = read_corruptions(args.corruptions.expanduser()) if args.corruptions else {}
-    device = choose_device(args.device)
+    device = prepare_device(args)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -18,7 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    config = config_from(args)
+
     from densevit.inference.data_report import report_data
 
-    config = config_from(args)
     report_data(config, args.out or Path("work_dirs", Path(config.filename).stem, "check"))

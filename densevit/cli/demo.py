@@ -5,7 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from densevit.cli._options import add_cfg_options, add_device
+from densevit.cli._options import add_cfg_options, add_device, prepare_device
 from densevit.errors import UserError
 
 TRAINING_SCENES, UNSEEN_SCENES, SHOWN_SCENES = 400, 48, 8
@@ -31,6 +31,7 @@ def run(args: Namespace) -> None:
     from densevit.inference.outputs import plan
     from densevit.inference.predictor import Predictor
 
+    prepare_device(args)
     folder = args.work_dir.expanduser()
     config = load_config(shipped_configs()["demo"], args.cfg_options)
     print(f"Drawing {TRAINING_SCENES} scenes to train on, and {UNSEEN_SCENES} to score on.", flush=True)

@@ -6,7 +6,7 @@ An image that cannot be read is reported and skipped, and the exit status is the
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from densevit.cli._options import WEIGHTS_HELP, add_config, add_device, config_from
+from densevit.cli._options import WEIGHTS_HELP, add_config, add_device, config_from, prepare_device
 from densevit.errors import UserError
 
 
@@ -38,25 +38,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    if not 0 <= args.min_score <= 1:
+        raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
+    config = config_from(args)
+    prepare_device(args)
+
     from densevit.engine.console import quiet_logger, warnings_logged
     from densevit.inference.folders import predict_files
     from densevit.inference.outputs import plan
     from densevit.inference.predictor import Predictor
 
-    if not 0 <= args.min_score <= 1:
-        raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
     out = args.out.expanduser()
     jobs = plan(args.images, out)
     quiet_logger("densevit")
     with warnings_logged():
         predictor = Predictor(
-            config_from(args),
-            args.weights,
-            args.device,
-            args.precision,
-            args.window,
-            args.overlap,
-            args.compile,
+            config, args.weights, args.device, args.precision, args.window, args.overlap, args.compile
         )
         failures = predict_files(predictor, jobs, out, args.min_score)
     print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} images to {out}", flush=True)

@@ -6,7 +6,7 @@ the work folder. The same command continues a search that was stopped.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._options import add_run, run_config_from
+from densevit.cli._options import add_run, prepare_device, run_config_from
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,5 +20,6 @@ def run(args: Namespace) -> None:
 
     config = run_config_from(args)
     settle_batch(config, args.cfg_options)
+    prepare_device(args)
     with backend.using(args.backend):
         search_layout(config, args.device, args.precision, args.compile)

@@ -6,7 +6,7 @@ in the work folder.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._options import WEIGHTS_HELP, add_run, run_config_from
+from densevit.cli._options import WEIGHTS_HELP, add_run, prepare_device, run_config_from
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,13 +22,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from densevit.configure.overrides import add_confusion_matrix, set_tta
-    from densevit.engine.runs import test
-    from densevit.ops import backend
 
     config = run_config_from(args)
     if args.tta:
         set_tta(config)
     if args.confusion_matrix:
         add_confusion_matrix(config)
+    prepare_device(args)
+
+    from densevit.engine.runs import test
+    from densevit.ops import backend
+
     with backend.using(args.backend):
         test(config, args.weights, args.device, args.precision, args.compile)

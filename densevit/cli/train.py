@@ -6,7 +6,7 @@ and curves.png in the work folder. SIGTERM and Ctrl-C save first.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._options import WEIGHTS_HELP, add_run, run_config_from
+from densevit.cli._options import WEIGHTS_HELP, add_run, prepare_device, run_config_from
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,8 +34,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from densevit.configure.batch import settle_batch
     from densevit.configure.overrides import add_tensorboard, set_pretrained
-    from densevit.engine.runs import train
-    from densevit.ops import backend
 
     config = run_config_from(args)
     settle_batch(config, args.cfg_options)
@@ -47,5 +45,10 @@ def run(args: Namespace) -> None:
         config.merge_from_dict({"auto_scale_lr.enable": True})
     if args.tensorboard:
         add_tensorboard(config)
+    prepare_device(args)
+
+    from densevit.engine.runs import train
+    from densevit.ops import backend
+
     with backend.using(args.backend):
         train(config, args.device, args.precision, args.compile)

@@ -38,7 +38,8 @@ def find_config(name: str | os.PathLike[str]) -> Path:
     shipped = shipped_configs()
     short = name.removeprefix("configs/").removesuffix(".py")
     if short not in shipped:
-        raise unknown_name("config file or name", name, shipped)
+        mistake = unknown_name("config file or name", name, shipped)
+        raise UserError(f"{mistake} The shipped configs are in {shipped['demo'].parent}.")
     return shipped[short]
 
 

@@ -7,7 +7,6 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
-from densevit.engine.allocator import keep_freed_memory
 from densevit.errors import UserError, unknown_name
 from densevit.mmcv_ops import is_compiled
 
@@ -23,7 +22,6 @@ def choose_device(name: str = "auto") -> torch.device:
     except RuntimeError as error:
         raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:N"]) from error
     if device.type == "cpu":
-        keep_freed_memory()
         return device
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
         raise UserError(
