@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmengine import Config
+from mmengine.utils import to_2tuple
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.configure.loading import task_of
 from densevit.configure.optimiser_swap import swap_optimiser
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import import_densevit
-from densevit.configure.probing import Level, Weightless, build_weightless, output_levels
+from densevit.configure.probing import SIDE, Level, Weightless, build_weightless, output_levels
 from densevit.configure.rewiring import Unfit, as_list, rewire
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone
@@ -105,15 +106,17 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
         raise Unfit("its RoI head is the last stage of a ResNet (`shared_head`)")
     if any("rfp_backbone" in part for part in dicts_in(model.get("neck"))):
         raise Unfit("its neck runs a second copy of the old backbone")
-    if "ResNe" in str(old["type"]) and max(old.get("dilations") or (1,)) > 1:
+    if "ResNe" in str(old["type"]) and "dilations" in old and 1 in old.get("strides", ())[1:]:
         raise Unfit(f"it needs dilated strides (dilations={old['dilations']}), which transformers lack")
+    if old.get("in_channels", 3) != 3:
+        raise Unfit(f"its images have {old['in_channels']} channels, and our backbones read RGB")
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_weightless(type(old)(plain), scope)
         if isinstance(module, Backbone):
             levels = list(map(Level, module.out_channels, module.out_strides))
         else:
-            levels = output_levels(module)
+            levels = output_levels(module, side=to_2tuple(old.get("img_size", SIDE))[0])
         return output_levels(build_weightless(pyramid, scope), levels) if pyramid else levels
     except Exception as error:  # the hosts' constructors can raise anything
         cause = str(error).partition("\n")[0]
@@ -129,7 +132,8 @@ def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
         halvable = own[0] & (own[0] - 1) == 0
         if set(strides) == set(own) or (rising and halvable and set(strides) <= {4, 8, 16, 32}):
             return list(range(len(own) - len(strides), len(own)))
-    kind = "" if rising else " (a dilated or single-stride backbone's)"
+    repeats = not rising and list(strides) == sorted(strides)
+    kind = " (a dilated or single-stride backbone's)" if repeats else ""
     raise Unfit(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")
 
 

@@ -39,14 +39,15 @@ def build_weightless(part: Any, scope: str | None) -> nn.Module:
         return MODELS.build(part).to("meta")
 
 
-def output_levels(part: nn.Module, inputs: Sequence[Level] | None = None) -> list[Level]:
+def output_levels(part: nn.Module, inputs: Sequence[Level] | None = None, side: int = SIDE) -> list[Level]:
     """What a weightless backbone gives for an image, or a neck for maps of these levels."""
+    blanks = [
+        torch.empty(1, channels, side // stride, side // stride, device="meta")
+        for channels, stride in inputs or [Level(3, 1)]
+    ]
     part.eval()
     with torch.no_grad():
-        maps = part(_blank(Level(3, 1)) if inputs is None else [_blank(level) for level in inputs])
-    maps = [maps] if isinstance(maps, torch.Tensor) else maps
-    return [Level(x.shape[1], 2 ** round(math.log2(SIDE / x.shape[2]))) for x in maps]
-
-
-def _blank(level: Level) -> torch.Tensor:
-    return torch.empty(1, level.channels, SIDE // level.stride, SIDE // level.stride, device="meta")
+        maps = part(blanks if inputs else blanks[0])
+    if isinstance(maps, torch.Tensor) or not all(isinstance(x, torch.Tensor) for x in maps):
+        raise TypeError("it does not return a sequence of maps")
+    return [Level(x.shape[1], 2 ** round(math.log2(side / x.shape[2]))) for x in maps]

@@ -17,10 +17,8 @@ def rewire(
     """Edits whatever reads the backbone's maps, and returns the changes."""
     changes = []
     for neck in necks:
-        # mmdet's necks fix their own outputs, while some of mmseg's pass their inputs on.
-        before = output_levels(build_weightless(neck, scope), old) if scope == "mmseg" else []
-        changes += _set_inputs("neck", neck, old, new, required=True)
-        old, new = before, output_levels(build_weightless(neck, scope), new) if before else []
+        neck_changes, old, new = _rewire_neck(neck, old, new, scope)
+        changes += neck_changes
         if old == new:
             return changes
     heads = [(name, head) for name in model if name.endswith("_head") for head in as_list(model[name])]
@@ -28,9 +26,30 @@ def rewire(
         for part in dicts_in(head):
             if part is head or "in_index" in part:
                 changes += _set_inputs(name, part, old, new, required=False)
+        if head.get("num_convs") == 0 and isinstance(head.get("in_channels"), int):  # a bare classifier
+            changes += _set(name, head, "channels", head["in_channels"])
         if head.get("c1_in_channels"):  # DeepLabV3+ also reads the finest map
             changes += _set(name, head, "c1_in_channels", new[0].channels)
     return changes
+
+
+def _rewire_neck(
+    neck: dict[str, Any], old: Sequence[Level], new: Sequence[Level], scope: str
+) -> tuple[list[str], list[Level], list[Level]]:
+    """The changes, and the neck's outputs before and after them: some necks pass their inputs on."""
+    try:
+        before = output_levels(build_weightless(neck, scope), old)
+    except Exception:  # it needs compiled operations or several processes; such necks fix their outputs
+        before = []
+    changes = _set_inputs("neck", neck, old, new, required=True)
+    if neck["type"] == "SSDNeck":  # which lists its inputs again among its outputs
+        widths = [*neck["in_channels"], *neck["out_channels"][len(old) :]]
+        changes += _set("neck", neck, "out_channels", widths)
+    try:
+        return changes, before, output_levels(build_weightless(neck, scope), new) if before else []
+    except Exception as error:  # the hosts' constructors can raise anything
+        channels = [level.channels for level in new]
+        raise Unfit(f"its neck {neck['type']} does not take {channels} channels ({error!r})") from error
 
 
 def as_list(parts: Any) -> list[dict[str, Any]]:
@@ -50,6 +69,9 @@ def _set_inputs(
             return _set(name, part, "in_channels", new[index].channels)
     elif given is not None:
         indices = part.get("in_index", range(len(old)))
+        channels = [level.channels for level in old]
+        if "in_index" not in part and channels != list(given) == channels[::-1]:  # YOLOv3 starts at the top
+            indices = indices[::-1]
         if len(indices) == len(given):
             return _set(name, part, "in_channels", [new[index].channels for index in indices])
     raise Unfit(
@@ -60,5 +82,5 @@ def _set_inputs(
 
 def _set(name: str, part: dict[str, Any], key: str, value: int | list[int]) -> list[str]:
     before = list(part[key]) if isinstance(part[key], tuple) else part[key]
-    part[key] = value
+    part[key] = tuple(value) if isinstance(part[key], tuple) and isinstance(value, list) else value
     return [] if before == value else [f"{name}.{key}: {before} -> {value}."]

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from mmdet.models import SingleStageDetector
 from mmdet.testing import demo_mm_inputs
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
@@ -25,6 +26,7 @@ from densevit.data.scenes import write_scenes
 from densevit.errors import UserError
 from densevit.models.backbones import catalogue
 from densevit.models.build import build_model
+from densevit.ops import backend
 
 RETINANET = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
 UPERNET = "mmseg::upernet/upernet_r50_4xb4-80k_ade20k-512x512.py"
@@ -155,6 +157,7 @@ def test_a_mixer_is_built_for_the_configs_images():
         ("mmdet::detectors/cascade-rcnn_r50-rfp_1x_coco.py", "swin_tiny", "second copy"),
         ("mmseg::segmenter/segmenter_vit-t_mask_8xb1-160k_ade20k-512x512.py", "vit_huge", r"gives \[14"),
         ("mmdet::ld/ld_r18-gflv1-r101_fpn_1x_coco.py", "vit_base", "teacher"),
+        ("mmseg::pidnet/pidnet-s_2xb6-120k_1024x1024-cityscapes.py", "swin_tiny", "sequence of maps"),
         (RETINANET, "mixer_base", "one image size"),
         (RETINANET, "swin_tny", "Did you mean swin_tiny"),
     ],
@@ -183,6 +186,8 @@ def run_weightless(config):
             for part in list(head)[:1] if isinstance(head, torch.nn.ModuleList) else [head] if head else []:
                 if "Former" not in type(part).__name__:  # those also take data samples
                     part(features)
+        if isinstance(model, SingleStageDetector) and getattr(model, "bbox_head", None):
+            model.bbox_head(features)
         return features
 
 
@@ -199,7 +204,21 @@ def test_takes_every_backbone(source):
         except UserError as error:
             assert name == "vit_huge" or (name.startswith("mixer") and task_of(config) == "detection"), error
         else:
-            run_weightless(config)
+            with backend.using("plain"):  # local attention's fast path does not run on meta tensors
+                run_weightless(config)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "mmdet::ssd/ssd300_coco.py",
+        "mmdet::yolo/yolov3_d53_8xb8-320-273e_coco.py",
+        "mmseg::fastfcn/fastfcn_r50-d32_jpu_psp_4xb2-80k_cityscapes-512x1024.py",
+        "mmseg::segmenter/segmenter_vit-s_fcn_8xb1-160k_ade20k-512x512.py",
+    ],
+)
+def test_unusual_wiring_runs(source):
+    assert len(run_weightless(swapped(source, "swin_test")[0])) >= 1
 
 
 def test_by_hand_in_an_unmodified_runner(tmp_path):
@@ -260,7 +279,7 @@ def outcome(config):
     except Exception as error:
         return "broken", repr(error)
     if any(part.get(key) for part in dicts_in(config.model) for key in DOWNLOADS):
-        return "needs another package or file", "its constructor downloads a model"
+        return "unavailable", "its constructor downloads a model"
     try:
         run_weightless(config)
     except Exception as error:
@@ -270,7 +289,7 @@ def outcome(config):
             try:
                 build_weightless(config.model, config.default_scope)
             except Exception:
-                return "needs another package or file", repr(error)
+                return "unavailable", repr(error)
             return "builds", f"not run: {error!r}"
         return "broken", repr(error)
     return "builds", ""
@@ -287,7 +306,7 @@ def test_every_stock_config(host, least, tmp_path, monkeypatch):
         try:
             config = load_config(source)
         except UserError as error:
-            outcomes[source] = "needs another package or file", str(error)
+            outcomes[source] = "unavailable", str(error)
             continue
         key = repr([config.get("model"), config.get("optim_wrapper")])  # many differ only in their data
         outcomes[source] = known[key] = known.get(key) or outcome(config)
