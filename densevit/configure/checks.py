@@ -12,8 +12,7 @@ from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.configure.parts import class_heads, detection_caps, predicts_masks
 from densevit.data.checked import INIT, CheckedDataset, Survey
 from densevit.data.coco import CocoDataset
-from densevit.data.coco_file import read_coco
-from densevit.data.coco_objects import BOXED
+from densevit.data.coco_file import BOXED, labels_of, read_coco
 from densevit.data.findings import Findings, describe
 from densevit.data.segmentation import SegDataset
 from densevit.errors import UserError
@@ -78,7 +77,7 @@ def _check_host_dataset(dataset: Any, findings: Findings) -> None:
         if path and "://" not in str(path) and not os.path.exists(path):
             raise UserError(f"{path} does not exist. Give the data's folder with --data-root. {INIT}")
     if type(dataset).__name__ == "CocoDataset" and os.path.isfile(dataset.ann_file):
-        classes = list(dataset.metainfo["classes"])
+        classes = list(labels_of(dataset.metainfo["classes"]))
         in_file = [name for name in read_coco(dataset.ann_file).categories if name in classes]
         if not in_file or in_file != classes[: len(in_file)]:
             findings.fault(

@@ -9,6 +9,7 @@ from mmengine.dataset import BaseDataset
 
 from densevit.data.findings import Findings
 from densevit.data.palette import make_palette
+from densevit.data.text import composed
 from densevit.errors import UserError
 
 INIT = "`densevit init CONFIG --data-root DIR --out FILE` sets this from the data."
@@ -60,9 +61,9 @@ class CheckedDataset(BaseDataset):
             raise UserError(
                 f"classes is {classes!r}; write a list of names, such as ['cat'] or ['cat', 'dog']."
             )
-        if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        self.classes = tuple(map(composed, classes))
+        if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
             raise UserError(f"classes lists {repeated[0]!r} more than once. Give each class its own name.")
-        self.classes = tuple(classes)
         if len(meta.get("palette") or ()) < len(classes):
             meta["palette"] = make_palette(len(classes))
         meta.update(classes=self.classes, palette=list(meta["palette"][: len(classes)]))

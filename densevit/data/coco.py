@@ -10,11 +10,11 @@ from urllib.parse import unquote
 
 from densevit.data.cache import inspect_files
 from densevit.data.checked import CheckedDataset, Survey
-from densevit.data.coco_file import CocoFile, CocoImage, read_coco, unpack_objects
+from densevit.data.coco_file import CocoFile, CocoImage, labels_of, read_coco, unpack_objects
 from densevit.data.findings import Findings, listing
 from densevit.data.holdout import is_in_part
 from densevit.data.images import inspect_image, size_mismatch
-from densevit.data.pairing import files_below
+from densevit.data.pairing import endings, files_below
 from densevit.errors import UserError
 from densevit.registry import DATASETS
 
@@ -43,7 +43,7 @@ class CocoDataset(CheckedDataset):
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         info = super().get_data_info(idx)
-        objects = unpack_objects(info.pop("packed"), {name: label for label, name in enumerate(self.classes)})
+        objects = unpack_objects(info.pop("packed"), labels_of(self.classes))
         instances = []
         for found in objects:
             x, y, width, height = found["bbox"]
@@ -65,8 +65,8 @@ class CocoDataset(CheckedDataset):
                 raise UserError(f"{path or 'ann_file'} does not exist. {remedy}")
         file, survey = read_coco(self.ann_file), Survey()
         self._match_classes(file)
-        self._metainfo["category_ids"] = [file.categories.get(name) for name in self.classes]
-        labels = {name: label for label, name in enumerate(self.classes)}
+        self._metainfo["category_ids"] = file.ids_of(self.classes)
+        labels = labels_of(self.classes)
         rules = {} if self.test_mode else self.filter_cfg or {}
         for image, path, width, height in self._locate(file, folder):
             counts = {labels[name]: count for name, count in image.counts.items() if name in labels}
@@ -75,8 +75,8 @@ class CocoDataset(CheckedDataset):
                 continue
             survey.amounts.update(counts)
             survey.images.update(counts.keys())
-            survey.boxed += image.boxed
-            survey.encoded += image.encoded
+            survey.boxed += sum(count for name, count in image.boxed.items() if name in labels)
+            survey.encoded += sum(count for name, count in image.encoded.items() if name in labels)
             survey.most_objects = max(survey.most_objects, total := sum(counts.values()))
             survey.most_mask_pixels = max(survey.most_mask_pixels, total * width * height)
             survey.samples.append(
@@ -149,9 +149,8 @@ class CocoDataset(CheckedDataset):
             path: str | None = os.path.join(folder, image.file)
             if not os.path.isfile(path or ""):
                 # Tools write the path of their own machine, or a URL: its end is the path in the export.
-                spellings = [name.casefold().split("/") for name in (image.file, unquote(image.file))]
-                endings = ("/".join(parts[start:]) for parts in spellings for start in range(len(parts)))
-                path = next((present()[ending] for ending in endings if ending in present()), None)
+                ends = endings(image.file) + endings(unquote(image.file))
+                path = next((present()[end] for end in ends if end in present()), None)
             if path is None:
                 self.report_missing(
                     findings, f"Images missing from {folder}", f"{image.file} (id {image.id})"

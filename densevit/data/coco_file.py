@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from densevit.data.cache import remembered, stamp
-from densevit.data.coco_objects import BOXED, clean_object
+from densevit.data.coco_objects import clean_object
 from densevit.data.findings import Findings
 from densevit.data.images import MAX_PIXELS
 from densevit.data.pairing import normal
+from densevit.data.text import composed
 from densevit.errors import UserError
 
 MAX_BYTES = 4 * 2**30
+BOXED = "Objects have no mask, or only polygons of under three points. Their box stands in for it."
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 _UNKNOWN_SIZE = (2**15, 2**15)  # nothing lies outside an image whose size the file leaves out
 
@@ -31,8 +33,8 @@ class CocoImage(NamedTuple):
     width: int | None
     height: int | None
     counts: dict[str, int]  # objects by category name
-    boxed: int  # how many of them came without a mask
-    encoded: int  # how many have an RLE mask and are not crowds
+    boxed: dict[str, int]  # those of them that came without a mask
+    encoded: dict[str, int]  # those that have an RLE mask and are not crowds
     packed: bytes  # the objects, serialised: a tenth of the memory, and quick to load from the cache
 
 
@@ -44,7 +46,14 @@ class CocoFile:
     findings: Findings
 
     def objects(self, image: CocoImage, classes: Sequence[str]) -> list[dict[str, Any]]:
-        return unpack_objects(image.packed, {name: label for label, name in enumerate(classes)})
+        return unpack_objects(image.packed, labels_of(classes))
+
+    def ids_of(self, classes: Sequence[str]) -> list[int | str | None]:
+        return [self.categories.get(composed(name)) for name in classes]
+
+
+def labels_of(classes: Sequence[str]) -> dict[str, int]:
+    return {composed(name): label for label, name in enumerate(classes)}
 
 
 def unpack_objects(packed: bytes, labels: dict[str, int]) -> list[dict[str, Any]]:
@@ -101,7 +110,7 @@ def _categories(content: dict[str, Any], findings: Findings) -> tuple[dict[int |
     parents = set()
     for position, category in enumerate(content["categories"]):
         try:
-            key, name = _id(category["id"]), str(category["name"]).strip()
+            key, name = _id(category["id"]), composed(str(category["name"]).strip())
             if category["name"] is None or not name:
                 raise KeyError("name")
         except _MALFORMED as error:
@@ -111,7 +120,7 @@ def _categories(content: dict[str, Any], findings: Findings) -> tuple[dict[int |
             findings.fault(
                 "Categories share an id. Give each its own.", f"id {key}: {names[key]!r} and {name!r}"
             )
-        parents |= {str(category.get("supercategory")).strip()} - {name}
+        parents |= {composed(str(category.get("supercategory")).strip())} - {name}
     return names, parents
 
 
@@ -143,7 +152,7 @@ def _clean(path: Path) -> tuple:
     names, parents = _categories(content, findings)
     images = _images(content, findings)
     objects = defaultdict(list)
-    boxed: Counter[int | str] = Counter()
+    boxed = defaultdict(list)
     seen = set()
     annotations = content.get("annotations") or []
     if not isinstance(annotations, list):
@@ -165,20 +174,25 @@ def _clean(path: Path) -> tuple:
             if width is None and isinstance(annotation.get("segmentation"), dict):
                 height, width = annotation["segmentation"]["size"]
                 images[image] = file, width, height
-            before = len(findings.notes.get(BOXED, ()))
             found = clean_object(annotation, (width, height) if width else _UNKNOWN_SIZE, name, findings)
         except _MALFORMED as error:
             findings.fault("Annotations are malformed. Mend or remove them.", f"{name}: {_reason(error)}")
             continue
-        if found:
-            objects[image].append((names[category], dict(found, id=key)))
-            boxed[image] += len(findings.notes.get(BOXED, ())) - before
+        if not found:
+            continue
+        if not found["segmentation"]:
+            findings.note(BOXED, name)
+            boxed[image].append(names[category])
+            x, y, w, h = found["bbox"]
+            found["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+        objects[image].append((names[category], dict(found, id=key)))
     _check_units(images, objects, findings)
     rows = []
     for key, entry in images.items():
-        counts = dict(Counter(name for name, _ in objects[key]))
-        encoded = sum(isinstance(o["segmentation"], dict) and not o["iscrowd"] for _, o in objects[key])
-        rows.append((key, *entry, counts, boxed[key], encoded, marshal.dumps(objects.pop(key))))
+        own = objects.pop(key, [])
+        encoded = [name for name, o in own if isinstance(o["segmentation"], dict) and not o["iscrowd"]]
+        counts = (dict(Counter(kind)) for kind in ([name for name, _ in own], boxed[key], encoded))
+        rows.append((key, *entry, *counts, marshal.dumps(own)))
     # Of two categories with one name, the later is the class: Roboflow lists a parent first.
     return {name: key for key, name in names.items()}, parents, rows, findings.faults, findings.notes
 

@@ -8,8 +8,6 @@ from pycocotools import mask as rle
 
 from densevit.data.findings import Findings
 
-BOXED = "Objects have no mask, or only polygons of under three points. Their box stands in for it."
-
 Mask = list[list[float]] | dict[str, Any]
 Size = tuple[int, int]  # width, height
 
@@ -80,7 +78,7 @@ def _is_crowd(annotation: dict[str, Any], name: str, findings: Findings) -> bool
 def clean_object(
     annotation: dict[str, Any], size: Size, name: str, findings: Findings
 ) -> dict[str, Any] | None:
-    """bbox, area, iscrowd and segmentation, or None for an empty object. A malformed one raises."""
+    """bbox, area, iscrowd and any segmentation, or None for an empty object. A malformed one raises."""
     mask = annotation.get("segmentation")
     if mask:
         mask = _run_lengths(mask, size) if isinstance(mask, dict) else _polygons(mask, size, name, findings)
@@ -105,8 +103,5 @@ def clean_object(
     area = float(annotation.get("area") or 0)
     if not area > 0:
         area = (_measure(mask, size)[1] if mask else 0) or width * height
-    if not mask:
-        findings.note(BOXED, name)
-        mask = [[x, y, x + width, y, x + width, y + height, x, y + height]]
     crowd = int(_is_crowd(annotation, name, findings))
     return dict(bbox=[x, y, width, height], area=area, iscrowd=crowd, segmentation=mask)

@@ -1,17 +1,23 @@
 """Pairs images with masks by their names."""
 
 import os
-import unicodedata
 from collections import defaultdict
 
 from densevit.data.images import list_images
+from densevit.data.text import composed
 
 Files = dict[str, list[str]]
 
 
 def normal(name: str) -> str:
     """One spelling of a path that went through Windows or macOS."""
-    return unicodedata.normalize("NFC", name.replace("\\", "/"))
+    return composed(name.replace("\\", "/"))
+
+
+def endings(path: str | os.PathLike[str]) -> list[str]:
+    """a/b/c, b/c and c, without case: an annotation file and a user may reach an image by different paths."""
+    parts = normal(os.fspath(path)).casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def files_below(folder: str) -> dict[str, str]:

@@ -139,7 +139,7 @@ class CocoMetric(BaseMetric):
         if self.ann_file is None:
             ids = self.dataset_meta["category_ids"]
         else:
-            ids = [self._file[0].categories.get(name) for name in self.dataset_meta["classes"]]
+            ids = self._file[0].ids_of(self.dataset_meta["classes"])
         entries = []
         for image in images:
             key, shapes = ("segmentation", image.masks) if kind == "segm" else ("bbox", image.boxes.tolist())

@@ -10,14 +10,14 @@ import torch
 from mmengine.logging import print_log
 
 from densevit.data.coco_file import CocoFile, read_coco
-from densevit.data.pairing import normal
+from densevit.data.pairing import endings
+from densevit.data.text import composed
 from densevit.evaluation.rle import encode_masks
 from densevit.inference.predictor import Predictor
 from densevit.inference.results import Detections
+from densevit.models.detr.conversion import UNUSED_COCO_IDS
 
 Id = int | str
-
-_UNUSED_IN_COCO = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}  # its 80 categories have ids from 1 to 90
 
 
 class CocoResults:
@@ -61,7 +61,7 @@ def _category_ids(predictor: Predictor, file: CocoFile | None) -> list[Id]:
 
     classes = [_spelling(name) for name in predictor.classes]
     is_coco = tuple(name.replace("_", " ") for name in classes[:80]) == CocoDataset.METAINFO["classes"]
-    numbers = (number for number in count(1) if not is_coco or number not in _UNUSED_IN_COCO)
+    numbers = (number for number in count(1) if not is_coco or number not in UNUSED_COCO_IDS)
     usual = predictor.naming.category_ids or [next(numbers) for _ in classes]
     listed = {_spelling(name): known for name, known in file.categories.items()} if file else {}
     if all(listed.get(name, known) == known for name, known in zip(classes, usual, strict=True)):
@@ -75,8 +75,8 @@ def _image_ids(paths: Sequence[Path], file: CocoFile | None) -> list[Id]:
     reserved = {image.id for image in images}
     listed: dict[str, Id | None] = {}
     for image in images:
-        listed |= {ending: None if ending in listed else image.id for ending in _endings(image.file)}
-    ids = [next((listed[end] for end in _endings(path.absolute()) if end in listed), None) for path in paths]
+        listed |= {ending: None if ending in listed else image.id for ending in endings(image.file)}
+    ids = [next((listed[end] for end in endings(path.absolute()) if end in listed), None) for path in paths]
     if file:
         known = len(ids) - ids.count(None)
         print_log(
@@ -88,14 +88,8 @@ def _image_ids(paths: Sequence[Path], file: CocoFile | None) -> list[Id]:
     return _completed(ids, reserved)
 
 
-def _endings(path: str | Path) -> list[str]:
-    """a/b/c, b/c and c: an annotation file and the user may reach an image by different paths."""
-    parts = _spelling(os.fspath(path)).casefold().split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
 def _spelling(name: str) -> str:
-    return " ".join(normal(name).split())
+    return " ".join(composed(name).split())
 
 
 def _completed(ids: Sequence[Id | None], reserved: Iterable[Id | None]) -> list[Id]:

@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -286,3 +287,21 @@ def test_another_kind_of_file_is_explained(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(UserError, match=rf"a\.json is {message}"):
         read_coco(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(("in_file", "in_config"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_accents_name_one_class_however_they_are_stored(tmp_path, in_file, in_config):
+    write_coco(tmp_path, coco([(5, unicodedata.normalize(in_file, "café"))]))
+    classes = [unicodedata.normalize(in_config, "café")]
+    found = dataset(tmp_path, classes)
+    assert (named_boxes(found), found.metainfo["category_ids"]) == ({2: "café"}, [5])
+    file = read_coco(tmp_path / "train.json")
+    assert (len(file.objects(file.images[0], classes)), file.ids_of(classes)) == (1, [5])
+
+
+def test_only_the_configs_classes_count_as_lacking_masks(tmp_path):
+    content = coco()
+    for annotation in content["annotations"][::2]:
+        del annotation["segmentation"]
+    write_coco(tmp_path, content)
+    assert [dataset(tmp_path, [name]).survey().boxed for name in ("cat", "dog")] == [3, 0]

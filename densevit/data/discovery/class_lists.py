@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from densevit.data.images import list_files
 from densevit.data.masks import code_of, colour_code
+from densevit.data.text import composed, read_lines
 from densevit.errors import UserError
 
 # In order of preference: CVAT, Roboflow, labelme, then what people write themselves.
@@ -43,21 +44,18 @@ def find_class_list(root: Path) -> ClassList | None:
 
 def read_class_list(path: Path) -> ClassList:
     """A name a line, perhaps after its value; CVAT's name:r,g,b lines; or a table with a header."""
+    lines = [
+        composed(line) for line in read_lines(path) if line.strip(",;\t ") and not re.match("#( |$)", line)
+    ]
     try:
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-        lines = [line for line in lines if line.strip(",;\t ") and not re.match("#( |$)", line)]
-        if "\0" in "".join(lines):
-            raise ValueError("it is not UTF-8 text")
         found = _from_table(path, lines) if path.suffix.lower() == ".csv" else _from_lines(path, lines)
         if not found.names or not all(found.names):
             raise ValueError("a class has no name" if found.names else "it is empty")
         for kind, items in (("name", found.names), ("value", found.codes or [])):
             if repeated := [item for item, count in Counter(items).items() if count > 1]:
                 raise ValueError(f"the {kind} {repeated[0]!r} is there twice")
-    except (OSError, ValueError, csv.Error, UserError) as error:
-        raise UserError(
-            f"Could not read the classes in {path}: {error}. Mend it, and save it as UTF-8."
-        ) from error
+    except (ValueError, csv.Error, UserError) as error:
+        raise UserError(f"Could not read the classes in {path}: {str(error).rstrip('.')}.") from error
     return found
 
 

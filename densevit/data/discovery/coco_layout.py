@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from densevit.data.coco_file import CocoFile, NotCocoError, read_coco
-from densevit.data.discovery.splits import choose_splits, role_of, shared_ending, spread, words_of
+from densevit.data.discovery.splits import choose_splits, role_of, spread, words_of
 from densevit.data.images import list_files
-from densevit.data.pairing import files_below, normal
+from densevit.data.pairing import endings, files_below, normal
 from densevit.errors import UserError
 
 _BACKGROUND = {"background", "bg", "ignore"}
@@ -72,7 +72,7 @@ def _image_folder(name: str, file: CocoFile, by_name: dict[str, list[PurePosixPa
     for image in spread(file.images):
         for listed in {PurePosixPath(image.file), PurePosixPath(unquote(image.file))}:
             for path in by_name.get(listed.name.casefold(), ()):
-                if length := shared_ending(PurePosixPath(normal(str(path))), listed):
+                if length := len(set(endings(path)) & set(endings(listed))):
                     votes[str(path.parents[length - 1])] += length
     if not votes:
         file.findings.raise_faults()

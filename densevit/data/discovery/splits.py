@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 from densevit.data.findings import listing
 from densevit.errors import UserError
@@ -40,16 +39,6 @@ def choose_splits(paths: Iterable[str], remarks: list[str]) -> dict[str, str]:
                 "holds one data set, and name its parts with train, val and test."
             )
     return {role: found[0] for role, found in groups.items()}
-
-
-def shared_ending(first: PurePosixPath, second: PurePosixPath) -> int:
-    """How many of their last parts two paths have in common."""
-    count = 0
-    for one, other in zip(reversed(first.parts), reversed(second.parts), strict=False):
-        if one.casefold() != other.casefold():
-            break
-        count += 1
-    return count
 
 
 def spread(items: list, count: int = 200) -> list:
