@@ -17,15 +17,13 @@ CLASSES = ("checks", "columns", "rows")
 
 
 def write_patterns(root, train=8, val=4, side=32, seed=0):
-    """Stripes and checks in random colours, periods and phases, under noise. Counts are for each class."""
+    """Stripes and checks in random colours, under noise. Counts are for each class."""
     random = np.random.default_rng(seed)
+    y, x = np.indices((side, side))
     for split, count in (("train", train), ("val", val)):
         for name in CLASSES:
             Path(root, split, name).mkdir(parents=True)
             for index in range(count):
-                y, x = (np.indices((side, side)) + random.integers(8, size=(2, 1, 1))) // random.integers(
-                    2, 5
-                )
                 lit = dict(checks=x + y, columns=x, rows=y)[name] % 2
                 colours = np.stack([random.integers(0, 90, 3), random.integers(165, 255, 3)])
                 pixels = (colours[lit] + random.normal(0, 12, (side, side, 3))).clip(0, 255)
@@ -39,7 +37,7 @@ def tiny_backbone(family, **options):
 
 
 def classifier_config(path, data, backbone, epochs=2, batch=8, augment=True, **model):
-    """DeiT's recipe, shortened. Without `augment`, images are only shifted."""
+    """DeiT's recipe, shortened."""
     config = load_config("deit_small_imagenet")
     config.model.update(backbone=None, num_classes=len(CLASSES), **model)
     config.model.backbone = backbone
@@ -50,11 +48,11 @@ def classifier_config(path, data, backbone, epochs=2, batch=8, augment=True, **m
             size=32, **{} if split == "train" else dict(crop=None)
         )
     if not augment:
-        config.train_dataloader.dataset.pipeline[1].update(padding=2, rand_augment=None)
+        config.train_dataloader.dataset.pipeline[1].update(padding=0, flip=0, rand_augment=None)
         config.train_dataloader.sampler.repeats = 1
         config.model.data_preprocessor.update(erasing=0, mixup=0, cutmix=0)
     config.optim_wrapper.optimizer.lr = 5e-3
-    config.param_scheduler[0].end = config.param_scheduler[1].begin = 1
+    config.param_scheduler[0].end = 1
     config.train_cfg.update(max_epochs=epochs, val_interval=epochs)
     config.auto_scale_lr.base_batch_size = batch
     config.randomness = dict(seed=0)
