@@ -20,7 +20,8 @@ def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, window: int, sh
         B x H x W x C.
     """
     padding = padding.to(qkv.dtype)
-    if backend.is_triton(qkv):
+    # In float32, a larger window's tiles exceed the shared memory of many cards.
+    if backend.is_triton(qkv) and (window <= 8 or qkv.element_size() == 2):
         from densevit.ops.triton.window_attention import window_attention as kernel
 
         return kernel(qkv, padding, bias, window, shift)
