@@ -74,7 +74,12 @@ def _product(axis: Axis, x: Tensor, total: Tensor | None) -> Tensor:
     result = x.new_empty(len(x), len(matrix), x.shape[2]) if total is None else total
     for rows, columns in parts:
         matrices = matrix[rows, columns].expand(len(x), -1, -1)
-        result[:, rows].baddbmm_(matrices, x[:, columns], beta=int(total is not None))
+        if total is not None:
+            total[:, rows].baddbmm_(matrices, x[:, columns])
+        elif len(parts) == 1:
+            torch.bmm(matrices, x[:, columns], out=result)
+        else:  # straight into strided rows, a CPU would multiply the batch one matrix at a time
+            result[:, rows] = matrices.bmm(x[:, columns])
     return result
 
 

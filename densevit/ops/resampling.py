@@ -59,7 +59,8 @@ def bands(matrix: Tensor, height: int) -> list[Band]:
 
 def tile_side(logits: Tensor) -> int:
     """The side of a tile of resized NCHW logits that suits a CPU's cache, or keeps a GPU busy."""
-    return max(isqrt((2**20 if logits.is_cpu else 2**25) // (logits.shape[0] * logits.shape[1])), 8)
+    side = isqrt((2**20 if logits.is_cpu else 2**25) // (logits.shape[0] * logits.shape[1]))
+    return 64 * max(round(side / 64), 1)  # whole vectors
 
 
 def resize_tile(source: Tensor, down: Tensor, across: Tensor) -> Tensor:

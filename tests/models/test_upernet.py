@@ -125,6 +125,14 @@ def test_a_crop_that_is_all_ignored_costs_nothing(options):
     assert not torch.autograd.grad(loss, logits)[0].any()
 
 
+def test_a_head_of_real_width_equals_mmsegs_in_float32():
+    ours, theirs = (head.float().eval() for head in pair(head_config, channels=256))
+    maps = [x.float() for x in pyramid(201, 170, batch=1)]
+    with torch.no_grad():
+        expected = theirs(maps)
+        assert (ours(maps) - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
 def test_a_batch_of_one_trains():
     head = build(head_config("densevit.")).double()
     head.loss(pyramid(64, 64, batch=1), labelled(64, 64, batch=1), {})["loss_ce"].backward()

@@ -1,12 +1,14 @@
 """The fast torch paths of MPViT's and UperNet's operations, beside their definitions."""
 
+from unittest import mock
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_checks import assert_matches_definition
 from torch.nn import functional as F
 
-from densevit.ops import backend
+from densevit.ops import backend, conv3x3
 from densevit.ops.depthwise import depthwise
 from densevit.ops.linear import grouped_linear, linear
 from densevit.ops.pooling import adaptive_average
@@ -50,6 +52,15 @@ def test_resized_argmax_is_interpolate_then_argmax(source, target, align_corners
 @given(small, st.sampled_from([3, 5, 7]))
 def test_depthwise(size, side):
     assert_matches_definition(depthwise, leaf(2, *size, 20), leaf(20, 1, side, side), leaf(20), name="auto")
+
+
+@given(large, st.booleans(), st.booleans())
+def test_winograd_convolution(size, biased, channels_last):
+    x = leaf(2, *size, 5).movedim(3, 1) if channels_last else leaf(2, 5, *size)
+    with mock.patch.multiple(conv3x3, LEAST_CHANNELS=1, LEAST_PIXELS=1, BAND_PIXELS=256):
+        assert_matches_definition(
+            conv3x3.conv3x3, x, leaf(3, 5, 3, 3), leaf(3) if biased else None, name="auto"
+        )
 
 
 @given(small, st.integers(1, 3))

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.layers.recompute import lean
 from densevit.models.segmentation.losses import pixel_losses
+from densevit.ops.conv3x3 import conv3x3
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
 from densevit.registry import MODELS
@@ -59,14 +60,14 @@ class UPerHead(LeanHead, decode_heads.UPerHead):
         levels = [merged]
         for lateral, smooth in zip(self.lateral_convs[::-1], self.fpn_convs[::-1], strict=True):
             merged = add_enlarged(lateral(maps.pop()), merged, self.align_corners)
-            levels.insert(0, _finish(smooth, smooth.conv(merged)))
+            levels.insert(0, _finish(smooth, conv3x3(merged, smooth.conv.weight, smooth.conv.bias)))
         del merged
         return self._fuse(self.fpn_bottleneck, levels)
 
     def _fuse(self, block: ConvModule, levels: list[Tensor]) -> Tensor:
         """`block` on all levels, resized to the first and concatenated. Empties the list to free them."""
         first, *kernels = block.conv.weight.split([level.shape[1] for level in levels], dim=1)
-        total = F.conv2d(levels.pop(0), first, block.conv.bias, padding=1)
+        total = conv3x3(levels.pop(0), first, block.conv.bias)
         for kernel in kernels:
             total = add_enlarged(total, levels.pop(0), self.align_corners, kernel)
         return _finish(block, total)
