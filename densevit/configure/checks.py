@@ -14,6 +14,7 @@ from densevit.data.checked import INIT, CheckedDataset, Survey
 from densevit.data.coco import CocoDataset
 from densevit.data.coco_file import BOXED, labels_of, read_coco
 from densevit.data.findings import Findings, describe
+from densevit.data.masks import value_of
 from densevit.data.segmentation import SegDataset
 from densevit.errors import UserError
 
@@ -57,6 +58,8 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
             _check_detector(config, split, findings)
     for split in splits[1:]:
         _compare(splits[0], split, findings)
+    for name in names:
+        _check_joined(config, name, [split.dataset for split in splits if split.name == name], findings)
     return splits, findings
 
 
@@ -145,19 +148,34 @@ def _compare(first: Split, other: Split, findings: Findings) -> None:
             f"The {first.name} and {other.name} data sets differ in their classes or in their order, so "
             "scores would be for the wrong ones. Give both the same metainfo."
         )
-    elif (
-        isinstance(one, SegDataset)
-        and isinstance(two, SegDataset)
-        and not (one.class_values or two.class_values)
-    ):
-        for code in sorted(one.present & two.present):
-            if one.table.get(code) != two.table.get(code):
-                findings.fault(
-                    f"The {first.name} and {other.name} data sets read mask values differently. Give both "
-                    f"the same class_values, ignored_values and reduce_zero_label. {INIT}",
-                    code,
-                )
+    elif isinstance(one, SegDataset) and isinstance(two, SegDataset):
+        _compare_masks(one, two, f"{first.name} and {other.name}", findings)
     if first.name == "train" != other.name:
         trained = {sample["img_path"] for sample in first.survey.samples}
         if both := [sample["img_path"] for sample in other.survey.samples if sample["img_path"] in trained]:
             findings.note(f"Images are in both train and {other.name}, which flatters the scores.", *both)
+
+
+def _compare_masks(one: SegDataset, two: SegDataset, names: str, findings: Findings) -> None:
+    if one.class_values and two.class_values and list(one.class_values) != list(two.class_values):
+        return  # each split spells out an encoding of its own
+    for index, (colour, mask) in two.colours.items():
+        one.check_colour(index, colour, mask, findings)
+    for code in sorted(one.present & two.present):
+        if one.table.get(code) != two.table.get(code):
+            findings.fault(
+                f"The {names} data sets read mask values differently. Give both the same class_values, "
+                f"ignored_values and reduce_zero_label. {INIT}",
+                value_of(code),
+            )
+
+
+def _check_joined(config: Config, name: str, datasets: list[CheckedDataset], findings: Findings) -> None:
+    """ConcatDataset wants equal metainfo, and ours holds each file's own category ids."""
+    ids = {tuple(dataset.metainfo.get("category_ids", ())) for dataset in datasets}
+    ignored = [part.get("ignore_keys") or () for part in dicts_in(config.get(f"{name}_dataloader"))]
+    if len(ids) > 1 and not any("category_ids" in keys for keys in ignored):
+        findings.fault(
+            f"The {name} files differ in their category ids, which ConcatDataset refuses. Classes go by "
+            "name, so give it ignore_keys=['category_ids']."
+        )

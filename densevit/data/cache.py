@@ -50,13 +50,9 @@ def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> 
         with suppress(OSError, EOFError, ValueError, TypeError):
             entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(FileLock(entry.with_suffix(".lock")))
-            content = entry.read_bytes()
-            stored = (
-                marshal.loads(memoryview(content)[len(_readers()) :])
-                if content.startswith(_readers())
-                else None
-            )
-            del content
+            with entry.open("rb") as file:
+                if file.read(len(_readers())) == _readers():
+                    stored = marshal.loads(file.read())
         current = refresh(stored)
         if current is not stored:
             with suppress(OSError):

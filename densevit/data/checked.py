@@ -7,7 +7,9 @@ from typing import Any
 
 from mmengine.dataset import BaseDataset
 
+from densevit.data.cache import inspect_files
 from densevit.data.findings import Findings
+from densevit.data.images import Inspected, inspect_image
 from densevit.data.palette import make_palette
 from densevit.data.text import composed
 from densevit.errors import UserError
@@ -77,6 +79,23 @@ class CheckedDataset(BaseDataset):
     def survey(self) -> Survey:
         """Reads and checks the split, from the cache where its files have not changed."""
         raise NotImplementedError
+
+    def inspect_images(
+        self, folder: str, paths: list[str], findings: Findings
+    ) -> list[Inspected | UserError]:
+        facts = inspect_files("images", folder, paths, inspect_image)
+        peaks = {
+            path: fact[3]
+            for path, fact in zip(paths, facts, strict=True)
+            if not isinstance(fact, UserError) and fact[3] is not None
+        }
+        if peaks and max(peaks.values()) < 2**12 and not self.test_mode:
+            findings.fault(
+                f"The 16-bit images reach only {max(peaks.values())} of 65535, so the model would see them "
+                "nearly black. Stretch them to the whole range, or save them with 8 bits.",
+                *peaks,
+            )
+        return facts
 
     def report_missing(self, findings: Findings, problem: str, item: object) -> None:
         if self.skip_missing:

@@ -8,12 +8,11 @@ from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
-from densevit.data.cache import inspect_files
 from densevit.data.checked import CheckedDataset, Survey
 from densevit.data.coco_file import CocoFile, CocoImage, labels_of, read_coco, unpack_objects
 from densevit.data.findings import Findings, listing
 from densevit.data.holdout import is_in_part
-from densevit.data.images import inspect_image, size_mismatch
+from densevit.data.images import size_mismatch
 from densevit.data.pairing import endings, files_below
 from densevit.errors import UserError
 from densevit.registry import DATASETS
@@ -122,7 +121,7 @@ class CocoDataset(CheckedDataset):
         """Each sound image of this split, with its path, width and height."""
         images = [image for image in file.images if is_in_part(image.file, self.holdout)]
         found = list(self._find_files(images, os.path.abspath(folder), file.findings))
-        facts = inspect_files("images", folder, [path for _, path in found], inspect_image)
+        facts = self.inspect_images(folder, [path for _, path in found], file.findings)
         for (image, path), fact in zip(found, facts, strict=True):
             if isinstance(fact, UserError):
                 self.report_missing(file.findings, "Images that cannot be used", fact)

@@ -17,6 +17,8 @@ _BAND_PIXELS = 2**20
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"})
 
 ImageSource = str | os.PathLike[str] | Image.Image
+# Upright width and height, whether EXIF turns it, and the largest value if it has 16 bits.
+Inspected = tuple[int, int, bool, int | None]
 
 
 def is_clutter(name: str) -> bool:
@@ -108,8 +110,8 @@ def _as_bgr(image: Image.Image) -> np.ndarray:
     return cv2.cvtColor(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR)
 
 
-def inspect_image(path: str) -> tuple[int, int, bool]:
-    """The upright width and height of an image that decodes to its end, and whether EXIF turns it."""
+def inspect_image(path: str) -> Inspected:
+    """The facts of an image that decodes to its end."""
     with open_image(path) as image:
         check_mode(path, image)
         width, height = image.size
@@ -118,12 +120,13 @@ def inspect_image(path: str) -> tuple[int, int, bool]:
         image.load()
         # Pillow turns a TIFF as it loads it, and reports its upright size from the start.
         sideways = image.size == stored and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (height, width, True) if sideways else (width, height, False)
+        peak = int(np.asarray(image).max()) if image.mode.startswith("I;16") else None
+    return (height, width, True, peak) if sideways else (width, height, False, peak)
 
 
-def size_mismatch(path: str, image: tuple[int, int, bool], size: tuple[Any, Any], labels: str) -> str | None:
+def size_mismatch(path: str, image: Inspected, size: tuple[Any, Any], labels: str) -> str | None:
     """How an inspected image differs from the width and height that its labels were made for, if it does."""
-    width, height, sideways = image
+    width, height, sideways, _ = image
     if (width, height) == size:
         return None
     cause = " once its EXIF rotation is applied" if sideways else ""

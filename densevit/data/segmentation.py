@@ -9,9 +9,10 @@ from densevit.data.cache import inspect_files
 from densevit.data.checked import INIT, CheckedDataset, Survey
 from densevit.data.findings import Findings, listing
 from densevit.data.holdout import is_in_part
-from densevit.data.images import inspect_image, size_mismatch
+from densevit.data.images import size_mismatch
 from densevit.data.masks import code_of, inspect_mask, value_of
 from densevit.data.pairing import normal, pair_files
+from densevit.data.text import read_lines
 from densevit.errors import UserError
 from densevit.registry import DATASETS
 
@@ -31,7 +32,7 @@ class SegDataset(CheckedDataset):
 
     `class_values` gives the number or "#rrggbb" that stands for each class in the masks. It defaults to
     0, 1, ..., or 1, 2, ... with `reduce_zero_label`, or 0 and 255 for two classes stored so. Pixels of
-    `ignored_values` get the label `ignore_index`. `ann_file` may list the stems to use, one a line.
+    `ignored_values` get the label `ignore_index`. `ann_file` may list the stems or images to use, one a line.
     """
 
     unit = "pixels"
@@ -53,6 +54,7 @@ class SegDataset(CheckedDataset):
         self.mask_suffix = mask_suffix
         self.present: set[int] = set()
         self.table: dict[int, int] = {}
+        self.colours: dict[int, tuple[int, str]] = {}  # each palette index's colour, and a mask that has it
         inner = os.path.join(data_root or "", ADE_FOLDER)
         super().__init__(data_root=inner if os.path.isdir(inner) else os.fspath(data_root or ""), **kwargs)
 
@@ -91,10 +93,9 @@ class SegDataset(CheckedDataset):
         """The sound pairs of this split, with the values in each mask. Needs no classes."""
         pairs = list(self._pairs(findings))
         folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
-        images = inspect_files("images", folders[0], [image for image, _ in pairs], inspect_image)
+        images = self.inspect_images(folders[0], [image for image, _ in pairs], findings)
         labels = inspect_files("masks", folders[1], [mask for _, mask in pairs], inspect_mask)
         masks = []
-        colours: dict[int, tuple[int, str]] = {}
         for (image_path, mask_path), image, mask in zip(pairs, images, labels, strict=True):
             if errors := [found for found in (image, mask) if isinstance(found, UserError)]:
                 self.report_missing(findings, "Pairs with a file that cannot be used", errors[0])
@@ -104,18 +105,25 @@ class SegDataset(CheckedDataset):
                     "Images and their masks differ in size. Export them again at one size.", mismatch
                 )
             for code, (_, _, colour) in mask[2].items():
-                if colour is not None and colours.setdefault(code, (colour, mask_path))[0] != colour:
-                    findings.fault(
-                        "Masks differ in their palettes, so an index may not mean one class. Save them "
-                        "with one palette, as RGB if the colours are the labels, or as plain indices.",
-                        f"index {code} in {mask_path} and {colours[code][1]}",
-                    )
+                if colour is not None:
+                    self.colours.setdefault(code, (colour, mask_path))
+                    self.check_colour(code, colour, mask_path, findings)
             masks.append((image_path, mask_path, mask[2]))
         if not masks:
             findings.fault(
                 f"No usable pair of an image in {folders[0]} and a mask of the same stem in {folders[1]}."
             )
         return masks
+
+    def check_colour(self, index: int, colour: int, mask: str, findings: Findings) -> None:
+        """Refuses a `mask`, of any split, whose palette disagrees with this split's."""
+        own, example = self.colours.get(index, (colour, mask))
+        if own != colour:
+            findings.fault(
+                "Masks differ in their palettes, so an index may not mean one class. Save them with one "
+                "palette, as RGB if the colours are the labels, or as plain indices.",
+                f"index {index} in {mask} and {example}",
+            )
 
     def _pairs(self, findings: Findings) -> Iterator[tuple[str, str]]:
         if not {"img_path", "seg_map_path"} <= set(self.data_prefix):
@@ -128,16 +136,21 @@ class SegDataset(CheckedDataset):
         images, masks = pair_files(*folders, self.mask_suffix)
         stems = images.keys() | masks.keys()
         if self.ann_file:
-            lines = Path(self.ann_file).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-            stems = {normal(line.strip()) for line in lines} - {""}
+            listed = {normal(line) for line in read_lines(Path(self.ann_file)) if line}
+            stems = {
+                stem if name not in stems and (stem := os.path.splitext(name)[0]) in stems else name
+                for name in listed
+            }
         for stem in sorted(stem for stem in stems if is_in_part(stem, self.holdout)):
             image, mask = images.get(stem, []), masks.get(stem, [])
             if len(image) > 1 or len(mask) > 1:
                 findings.fault(
                     "Files share a stem, so their pairing is unclear. Keep one.", ", ".join(image + mask)
                 )
+            elif not image and not mask:
+                self.report_missing(findings, f"Lines of {self.ann_file} that name no image or mask", stem)
             elif not image:
-                self.report_missing(findings, "Masks without an image", mask[0] if mask else stem)
+                self.report_missing(findings, "Masks without an image", mask[0])
             elif not mask:
                 self.report_missing(findings, "Images without a mask", image[0])
             else:

@@ -1,5 +1,6 @@
 import pytest
-from labelled import bands, coco, init, write_coco, write_pairs
+from labelled import bands, build, coco, init, named_boxes, write_coco, write_pairs
+from PIL import Image
 
 from densevit.configure.checks import check_config
 from densevit.configure.loading import load_config
@@ -50,6 +51,37 @@ def test_255_cannot_be_ignored_in_one_split_and_a_class_in_the_other(segmentor, 
         segmentor[f"{split}_dataloader"].dataset.update(class_values=None, ignored_values=[])
     with pytest.raises(UserError, match=r"read mask values differently(?s:.*)255"):
         check_config(segmentor)
+
+
+def test_class_values_on_one_split_alone_cannot_swap_classes(segmentor):
+    segmentor.train_dataloader.dataset.class_values = [1, 0]
+    segmentor.val_dataloader.dataset.class_values = None
+    with pytest.raises(UserError, match="read mask values differently"):
+        check_config(segmentor)
+
+
+def test_palettes_must_agree_between_splits(segmentor, tmp_path):
+    for split, palette in dict(train=[9, 0, 0, 0, 9, 0], val=[0, 9, 0, 9, 0, 0]).items():
+        mask = Image.fromarray(bands([0, 1]))
+        mask.putpalette(palette)
+        write_pairs(tmp_path / "data", mask, f"images/{split}", f"masks/{split}")
+    with pytest.raises(UserError, match=r"differ in their palettes(?s:.*)val/0\.png and .*train/0\.png"):
+        check_config(segmentor)
+
+
+def test_exports_with_other_category_ids_can_be_joined(tmp_path):
+    write_coco(tmp_path / "data", coco())
+    config = init("detr_r50_coco", tmp_path / "data")
+    write_coco(tmp_path / "more", coco([(2, "cat"), (1, "dog")]))
+    first = config.train_dataloader.dataset
+    joined = dict(type="ConcatDataset", datasets=[first, dict(first, data_root=str(tmp_path / "more"))])
+    config.train_dataloader.dataset = joined
+    with pytest.raises(UserError, match=r"ignore_keys=\['category_ids'\]"):
+        check_config(config)
+    config.train_dataloader.dataset.ignore_keys = ["category_ids"]
+    assert check_config(config) == []
+    parts = build("mmdet", **config.train_dataloader.dataset).datasets
+    assert [named_boxes(part) for part in parts] == [{2: "cat", 12: "dog"}] * 2
 
 
 def test_images_in_two_splits_are_noted(segmentor):

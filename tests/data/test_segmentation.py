@@ -186,3 +186,27 @@ def test_mistaken_options_are_explained(tmp_path, options, message):
 def test_a_grey_colour_is_its_grey_value():
     assert code_of("#808080") == 128
     assert len({code_of("#000080"), code_of("#008000"), code_of("#800000"), 128}) == 4
+
+
+def test_a_list_names_stems_or_images(tmp_path):
+    write_pairs(tmp_path, bands([0, 1, 2]))
+    (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbf0\r\n\r\n2.jpg \r\n")
+    found = dataset(tmp_path, ann_file="list.txt")
+    assert [found.get_data_info(n)["img_path"][-5:] for n in range(len(found))] == ["0.jpg", "2.jpg"]
+    for content, message in (
+        (b"0\n7.jpg", r"name no image or mask(?s:.*)7\.jpg"),
+        (b"\xff\xfe0\0", "not UTF-8"),
+    ):
+        (tmp_path / "list.txt").write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            dataset(tmp_path, ann_file="list.txt")
+
+
+def test_12_bit_images_in_16_bit_files_are_refused(tmp_path):
+    for number in range(2):
+        save(bands([0, 1, 2]), tmp_path / f"masks/train/{number}.png")
+        save(bands([0, 4095], np.uint16), tmp_path / f"images/train/{number}.png")
+    with pytest.raises(UserError, match=r"reach only 4095 of 65535(?s:.*)0\.png"):
+        dataset(tmp_path)
+    save(bands([0, 60000], np.uint16), tmp_path / "images/train/1.png")
+    assert len(dataset(tmp_path)) == 2  # the other is then just a dark one
