@@ -29,9 +29,8 @@ class IoUMetric(HostIoUMetric):
                 "output_dir writes 8-bit files, too few for these classes. Use `densevit predict`."
             )
         for sample in data_samples:
-            predicted = dict(
-                data=sample["pred_sem_seg"]["data"].int()
-            )  # the host casts the labels to its type
+            # The host casts the true labels to this type.
+            predicted = dict(data=sample["pred_sem_seg"]["data"].int())
             try:
                 super().process(data_batch, [dict(sample, pred_sem_seg=predicted)])
             except UserError as error:

@@ -10,7 +10,7 @@ from mmengine.logging import print_log
 from mmengine.registry import DATASETS
 
 from densevit.checkpoints.format import class_names
-from densevit.configure.overrides import dicts_in
+from densevit.configure.parts import class_heads
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
 from densevit.inference.drawing import Colour
@@ -27,11 +27,8 @@ class Naming:
 
 def count_classes(config: Config, model: object) -> int:
     """How many classes the model tells apart, or 0 if it does not say."""
-    # A detector has no such attribute, and its proposal network counts only "object".
-    heads = dicts_in([part for name, part in config.model.items() if name != "rpn_head"])
-    return getattr(model, "num_classes", 0) or next(
-        (head["num_classes"] for head in heads if "num_classes" in head), 0
-    )
+    counts = (head["num_classes"] for head in class_heads(config.model))
+    return getattr(model, "num_classes", 0) or next(counts, 0)  # mmdet's detectors have no such attribute
 
 
 def find_naming(count: int, dataset: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Naming:

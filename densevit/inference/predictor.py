@@ -19,7 +19,8 @@ from densevit.checkpoints.reading import Source
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import datasets_in
 from densevit.engine.compilation import compile_model
-from densevit.engine.device import autocast, choose_device, choose_precision, place
+from densevit.engine.device import autocast, choose_device, place
+from densevit.engine.precision import precision_for
 from densevit.engine.runner import building
 from densevit.errors import UserError
 from densevit.inference import tasks, windows
@@ -60,7 +61,6 @@ class Predictor:
         self.task = task_of(self.config)
         self.window, self.overlap = window, self._checked_overlap(window, overlap)
         self.device = choose_device(str(device))
-        self.precision = choose_precision(precision, self.device)
         datasets = datasets_in(self.config.get("test_dataloader") or self.config.get("val_dataloader"))
         if "model" not in self.config or not datasets or not datasets[0].get("pipeline"):
             raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
@@ -77,6 +77,7 @@ class Predictor:
             self.naming = find_naming(
                 count_classes(self.config, model), self.dataset, load_model(model, weights)
             )
+        self.precision = precision_for(model, self.config, precision, self.device, training=False)
         self.model = place(model, self.device).eval()
         if compile:
             compile_model(self.model, varying_sizes=self.task != "classification", training=False)
@@ -113,10 +114,7 @@ class Predictor:
             with torch.no_grad(), autocast(self.device, self.precision):
                 batch = self.model.data_preprocessor({key: [value] for key, value in data.items()}, False)
                 return _TASKS[self.task](self.model, batch["inputs"], batch["data_samples"][0], self.naming)
-        except (
-            RuntimeError,
-            cv2.error,
-        ) as error:  # a sliver that is resized to nothing, or too little memory
+        except (RuntimeError, cv2.error) as error:  # a sliver resized to nothing, or too little memory
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"The model cannot take a {width}x{height} image ({reason}). Resize it, or use windows."

@@ -39,27 +39,25 @@ def _draw(packed: dict[str, Any], classes: tuple[str, ...], palette: list[Any]) 
     image = Image.fromarray(pixels.permute(1, 2, 0).clamp(0, 255).byte().numpy())
     small = ImageOps.contain(image, (_SIDE, _SIDE))
     overlay = Overlay(np.array(small))
+    overlay.write(Path(sample.img_path).name, 0, small.height, (255, 255, 255))
     names, colours = [*map(caption, classes), "(ignored)"], [*map(tuple, palette), _IGNORED]
 
     def shrink(labels: np.ndarray) -> np.ndarray:
         return cv2.resize(labels, small.size, interpolation=cv2.INTER_NEAREST_EXACT)
 
     if "gt_label" in sample:
-        overlay.tags.append((names[sample.gt_label], 0, 0, colours[sample.gt_label], False))
+        overlay.write(names[sample.gt_label], 0, 0, colours[sample.gt_label])
     if "gt_sem_seg" in sample and "data" in sample.gt_sem_seg:
         labels = shrink(sample.gt_sem_seg.data[0].clamp(max=len(classes)).numpy().astype(np.uint16))
         overlay.tint_classes(labels, colours)
         overlay.name_classes(labels, names, colours)
     for field, suffix in (("ignored_instances", " (crowd)"), ("gt_instances", "")):
-        objects = sample.get(field)
-        for index, label in enumerate(
-            objects.labels.tolist() if objects is not None and "labels" in objects else ()
-        ):
+        objects = sample.get(field, {})
+        for index, label in enumerate(objects.labels.tolist() if "labels" in objects else ()):
             if "masks" in objects:
                 overlay.tint(
                     shrink(objects.masks[index].to_ndarray()[0].astype(np.uint8)), 0, 0, colours[label]
                 )
             corners = np.asarray(objects.bboxes[index].numpy()).reshape(4)
             overlay.frame(corners * small.width / image.width, names[label] + suffix, colours[label])
-    overlay.tags.insert(0, (caption(Path(sample.img_path).name, 50), 0, small.height, (255, 255, 255), False))
     return overlay.finish()

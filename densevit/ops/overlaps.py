@@ -5,8 +5,6 @@ import torch
 import torchvision
 from torch import Tensor
 
-from densevit.ops.upload import upload
-
 PAIRS_AT_ONCE = 2**26
 FIRST_SWEEPS = 24
 
@@ -33,12 +31,10 @@ def _set_by_set(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     kept = np.zeros(valid.shape, bool)
     for row, corners, flags in zip(kept, boxes.numpy(), valid.numpy(), strict=True):
         (indices,) = flags.nonzero()
-        candidates, ranks = (
-            torch.from_numpy(corners[indices]),
-            torch.from_numpy(-indices.astype(corners.dtype)),
-        )
+        candidates = torch.from_numpy(corners[indices])
+        ranks = torch.from_numpy(-indices.astype(corners.dtype))
         row[indices[torchvision.ops.nms(candidates, ranks, threshold).numpy()]] = True
-    return upload(kept, boxes.device)
+    return torch.from_numpy(kept)
 
 
 def _by_sweeps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:

@@ -26,9 +26,8 @@ class Shared2FCBBoxHead(roi_heads.Shared2FCBBoxHead):
         x = (self.avg_pool(x) if self.with_avg_pool else x).flatten(1)
         for layer in self.shared_fcs:
             x = linear(x, layer.weight, layer.bias).relu()
-        return self.fc_cls(x).float() if self.with_cls else None, self.fc_reg(
-            x
-        ).float() if self.with_reg else None
+        logits = self.fc_cls(x).float() if self.with_cls else None
+        return logits, self.fc_reg(x).float() if self.with_reg else None
 
 
 def detect(

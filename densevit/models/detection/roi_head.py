@@ -64,9 +64,8 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         """The sampled RoIs with all positives first, the positives' objects, and their count by image."""
         boxes, matches = proposals.boxes, match(self.bbox_assigner, proposals, objects)
         if self.bbox_sampler.add_gt_as_proposals:
-            themselves = torch.arange(objects.boxes.shape[1], device=boxes.device).where(
-                objects.present, IGNORED
-            )
+            themselves = torch.arange(objects.boxes.shape[1], device=boxes.device)
+            themselves = themselves.where(objects.present, IGNORED)
             boxes, matches = torch.cat([objects.boxes, boxes], 1), torch.cat([themselves, matches], 1)
         chosen, matched = sample(self.bbox_sampler, matches)
         # The heads' work grows with the number of positives, which is worth one wait to learn.

@@ -109,9 +109,8 @@ class RPNHead(dense_heads.RPNHead):
         deltas = pick(pixel_table(bbox_preds).detach().view(len(chosen), -1, 4), chosen)
         limits = image_limits(batch_img_metas, chosen.device)
         boxes = decode(self.bbox_coder, anchors.boxes[chosen], deltas, limits)
-        valid = (logits > -torch.inf) & (boxes[..., 2:] - boxes[..., :2] > cfg.get("min_bbox_size", -1)).all(
-            2
-        )
+        sizes = boxes[..., 2:] - boxes[..., :2]
+        valid = (logits > -torch.inf) & (sizes > cfg.get("min_bbox_size", -1)).all(2)
 
         sets = (len(chosen) * len(cls_scores), -1)
         kept = survivors(boxes.view(*sets, 4), valid.view(sets), cfg["nms"]["iou_threshold"]).view_as(valid)

@@ -62,9 +62,8 @@ def match(assigner: MaxIoUAssigner, candidates: Padded, objects: Padded) -> Tens
         return matches
     # Each object also claims its best candidates. Of several claims, the last one holds.
     tops = iou.amax(dim=2, keepdim=True)
-    numbers = torch.arange(1, iou.shape[1] + 1, device=iou.device)[:, None] * (
-        tops >= max(assigner.min_pos_iou, 0)
-    )
+    may_claim = tops >= max(assigner.min_pos_iou, 0)
+    numbers = torch.arange(1, iou.shape[1] + 1, device=iou.device)[:, None] * may_claim
     claims = iou.eq_(tops).mul_(numbers).amax(dim=1).long()
     return matches.where(claims == 0, claims - 1)
 
