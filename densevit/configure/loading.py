@@ -50,6 +50,11 @@ def load_config(name: str | os.PathLike[str], options: Mapping[str, Any] | None 
         config = Config.fromfile(path)
         config.merge_from_dict(dict(options or {}))
     except Exception as error:  # a config is Python, and can raise anything
+        if "U+FEFF" in str(error):
+            raise UserError(
+                f"{path}, or a base of it, starts with a byte order mark, which mmengine cannot read. "
+                "Save it as UTF-8 without BOM."
+            ) from error
         raise UserError(f"Could not read the config {path}: {type(error).__name__}: {error}") from error
     return config
 

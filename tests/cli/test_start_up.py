@@ -1,0 +1,44 @@
+"""What a command imports, and what the library leaves alone."""
+
+import subprocess
+import sys
+
+import pytest
+from tiny_runs import score, segmentation_config
+from untrained import save_untrained
+
+from densevit import Predictor
+from densevit.configure.loading import load_config
+
+
+def imports_of(*words):
+    """The modules that a fresh process imports for this command, and all that it printed."""
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "densevit", *words], capture_output=True, text=True
+    )
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["--version"]], ids=" ".join)
+def test_help_imports_no_large_library(words):
+    modules, printed = imports_of(*words)
+    assert "densevit.errors" in modules
+    assert "error:" not in printed
+    assert not modules & {"torch", "mmengine", "numpy"}
+
+
+def test_a_misspelt_config_does_not_wait_for_torch():
+    modules, printed = imports_of("train", "mpvit_upernet_ade")
+    assert "Did you mean mpvit_upernet_ade20k" in printed
+    assert "torch" not in modules
+
+
+def test_only_a_command_tunes_the_allocator(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("densevit.engine.allocator.platform.libc_ver", lambda: calls.append(1) or ("", ""))
+    config = segmentation_config(tmp_path)
+    weights = save_untrained(load_config(config), tmp_path / "weights.pth")
+    Predictor(config, weights, device="cpu")
+    assert not calls
+    score(config, tmp_path / "work", weights)
+    assert calls

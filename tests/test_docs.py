@@ -1,0 +1,178 @@
+"""The commands, links and snippets of the README and docs/. tests/cli/test_walk.py runs the commands."""
+
+import json
+import re
+import shutil
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+from labelled import bands, coco, photo, write_coco, write_pairs
+from manual import PAGES, ROOT, anchors, blocks, command_lines, mentions, prose
+from mmengine.registry import DATASETS, DefaultScope
+from tiny_backbones import FAMILIES, TINY
+from tiny_classifiers import CLASSES, classifier_config, tiny_backbone, write_patterns
+from tiny_runs import detr_config, segmentation_config
+from untrained import save_untrained
+
+from densevit import create_backbone
+from densevit.analysis.loading import split_model
+from densevit.benchmark.speed.catalogue import select
+from densevit.cli import build_parser
+from densevit.configure import loading
+from densevit.configure.loading import find_config, load_config
+from densevit.configure.probing import build_weightless
+from densevit.models.backbones import catalogue
+from densevit.registry import MODELS
+
+
+def for_pages(wanted):
+    pages = [page for page in PAGES if wanted(page)]
+    return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
+
+
+@for_pages(command_lines)
+def test_commands_parse_and_name_what_exists(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    written = set()
+    for words in command_lines(page):
+        args = vars(build_parser().parse_args(words))
+        configs = [args.get("config"), *args.get("configs", [])]
+        configs += [args["against"]] if words[0] == "benchmark" else []
+        configs += [split_model(model)[0] for model in args.get("models", []) if not model.startswith("hf:")]
+        for name in set(configs) - {None} - written:
+            assert (words[0] in ("export", "analyze") and name in catalogue()) or find_config(name)
+        assert args.get("backbone") in (None, *catalogue())
+        assert not args.get("rows") or select(args["rows"])
+        if words[0] == "init":
+            written.add(str(args["out"]))
+
+
+@for_pages(mentions)
+def test_commands_in_sentences_have_those_flags(page, capsys):
+    for command, *words in mentions(page):
+        with pytest.raises(SystemExit) as stop:
+            build_parser().parse_args([command, "--help"])
+        assert stop.value.code == 0, command
+        flags = re.compile(r"--[\w-]+")
+        assert set(flags.findall(" ".join(words))) <= set(flags.findall(capsys.readouterr().out)), command
+
+
+@for_pages(prose)
+def test_links_and_test_files_exist(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+    for name in re.findall(r"\b(?:tests|tools|configs)/[\w/]+\.(?:py|sh|pth)\b", page.read_text("utf-8")):
+        assert (ROOT / name).is_file(), name
+
+
+class StandIns:
+    """Each method puts tiny models and files where the snippets of the page of its name look for real ones.
+
+    It returns the config that the page's fragments of configs are changes to, if there is one.
+    """
+
+    def __init__(self, folder, patch):
+        self.folder, self.patch = folder, patch
+        self.weights = folder / "weights.pth"
+        self.configs = loading.shipped_configs()
+        patch.chdir(folder)
+        patch.setattr(loading, "shipped_configs", lambda: self.configs)
+        patch.setattr("huggingface_hub.hf_hub_download", lambda *names: self.weights)
+
+    def _shrink_swin(self):
+        swin = FAMILIES["swin"]
+        self.patch.setitem(swin.archs, "tiny", swin.sizes(TINY["swin"]))
+
+    def backbones(self):
+        self._shrink_swin()
+        torch.save(create_backbone("swin_tiny").state_dict(), self.weights)
+        return "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
+
+    def analysis(self):
+        self._shrink_swin()
+        data = write_patterns(self.folder / "data" / "imagenet", train=1, val=1)
+        config = classifier_config(self.folder / "recipe.py", data, tiny_backbone("swin"))
+        self.configs["deit_small_imagenet"] = config
+        save_untrained(load_config(config), self.weights, classes=CLASSES)
+
+    def classification(self):
+        return "deit_small_imagenet"
+
+    def mmcv(self):
+        return "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
+
+    def contributing(self):
+        shutil.copy(self.configs["mpvit_upernet_ade20k"], self.folder)
+        shutil.copytree(ROOT / "configs" / "_base_", self.folder / "_base_")
+
+    def prediction(self):
+        self.configs["detr_r50_coco"] = config = detr_config(self.folder)
+        save_untrained(load_config(config), self.weights)
+        photo().save("street.jpg")
+
+    def training(self):
+        self.configs["mpvit_upernet_ade20k"] = segmentation_config(self.folder)
+
+    def own_data(self):
+        write_coco("pets", coco(), "result.json", "images")
+        write_pairs("streets", bands([0, 7, 26]))
+
+    def export(self):
+        """A graph with the input and outputs of an exported DETR, since exporting one takes long."""
+        parser, helper = pytest.importorskip("onnx.parser"), pytest.importorskip("onnx.helper")
+        model = parser.parse_model("""
+            <ir_version: 9, opset_import: ["" : 18]>
+            detr (float[B, 3, H, W] images) => (float[1, 1, 4] boxes, float[1, 1] scores, int64[1, 1] labels)
+            {
+                boxes = Constant<value = float[1, 1, 4] {0.0, 0.0, 0.5, 0.5}>()
+                scores = Constant<value = float[1, 1] {1.0}>()
+                labels = Constant<value = int64[1, 1] {0}>()
+            }""")
+        helper.set_model_props(model, {"classes": json.dumps(["cat"])})
+        (self.folder / "detr.onnx").write_bytes(model.SerializeToString())
+        photo().save("photo.jpg")
+
+
+def build_fragment(code, base, folder):
+    """Builds the data set, the backbone or the model that part of a config describes."""
+    path = folder / "family" / "fragment.py"
+    path.parent.mkdir(exist_ok=True)
+    start = f"_base_ = {str(find_config(base))!r}" if base else ""
+    path.write_text(f"{start}\n{code}", "utf-8")
+    config = load_config(path)
+    if "dataset" in config:
+        scope = "mmdet" if "Coco" in config.dataset.type else "mmseg"
+        with DefaultScope.overwrite_default_scope(scope):
+            assert DATASETS.build(config.dataset)[0]
+    else:
+        part = config.get("backbone") or config.model
+        assert list(build_weightless(part, config.get("default_scope")).parameters())
+
+
+@for_pages(lambda page: blocks(page, "python"))
+def test_snippets_run(page, tmp_path, monkeypatch):
+    base = getattr(StandIns(tmp_path, monkeypatch), page.stem.replace("-", "_"), lambda: None)()
+    module = ModuleType("densevit.models.backbones.snippet")  # where a new family would lie
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    try:
+        for code in blocks(page, "python"):
+            if code.startswith(("import ", "from ")):
+                exec(compile(code, page.name, "exec", dont_inherit=True), vars(module))
+            else:
+                build_fragment(code, base, tmp_path)
+        for name, (family, _) in catalogue().items():
+            if family.__module__ == module.__name__:
+                backbone = create_backbone(name)
+                maps = backbone(torch.randn(1, 3, 64, 96))
+                assert tuple(x.shape[1] for x in maps) == backbone.out_channels
+                assert tuple(64 // x.shape[2] for x in maps) == backbone.out_strides
+                assert list(backbone.units())
+    finally:
+        for name, component in list(MODELS.module_dict.items()):
+            if component.__module__ == module.__name__:
+                del MODELS.module_dict[name]
