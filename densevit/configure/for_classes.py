@@ -7,7 +7,8 @@ from typing import Any
 from mmengine import Config
 
 from densevit.data.cifar import find_cifar
-from densevit.data.class_folder import ClassFolder, parse_line, read_lines
+from densevit.data.class_folder import ClassFolder, parse_line
+from densevit.data.text import read_lines
 from densevit.registry import MODELS
 
 _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}

@@ -55,11 +55,12 @@ def set_tta(config: Config) -> None:
             pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
         flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
         config.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, [pack]])]
-        merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=100)
+        caps = [metric.get("max_detections", 100) for metric in dicts_in(config.get("test_evaluator"))]
+        merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=max(caps, default=100))
         config.setdefault("tta_model", dict(type="DetTTAModel", tta_cfg=merging))
     if "tta_pipeline" not in config or "tta_model" not in config:
         raise UserError("--tta needs `tta_pipeline` and `tta_model` in the config. Add them, or drop --tta.")
-    if config.tta_model["type"] == "DetTTAModel" and any("mask_head" in d for d in dicts_in(config.model)):
+    if config.tta_model["type"] == "DetTTAModel" and any(d.get("mask_head") for d in dicts_in(config.model)):
         raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
     for dataset in datasets:
         dataset["pipeline"] = config.tta_pipeline
@@ -76,9 +77,10 @@ def add_tensorboard(config: Config) -> None:
 
 
 def add_confusion_matrix(config: Config) -> None:
-    metrics = [d for d in dicts_in(config.get("test_evaluator")) if d.get("type") == "densevit.IoUMetric"]
+    able = ("densevit.IoUMetric", "densevit.CocoMetric")
+    metrics = [d for d in dicts_in(config.get("test_evaluator")) if d.get("type") in able]
     if not metrics:
-        raise UserError("--confusion-matrix is for segmentation, with densevit.IoUMetric as test_evaluator.")
+        raise UserError(f"--confusion-matrix needs {' or '.join(able)} as the test_evaluator.")
     metrics[0]["confusion_matrix"] = str(Path(config.work_dir, "confusion.png"))
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from densevit.data.cache import inspect_files
 from densevit.data.checked import CheckedDataset, Survey
 from densevit.data.findings import Findings
 from densevit.data.holdout import is_in_part
-from densevit.data.images import inspect_image, is_clutter, list_images
+from densevit.data.images import is_clutter, list_images
 from densevit.data.pairing import normal
+from densevit.data.text import read_lines
 from densevit.errors import UserError, unknown_name
 from densevit.registry import DATASETS
 
@@ -62,7 +62,7 @@ class ClassFolder(CheckedDataset):
         )
         start = len(os.path.join(self.folder, ""))
         pairs = [(path, label) for path, label in found if is_in_part(path[start:], self.holdout)]
-        inspected = inspect_files("images", str(self.folder), [path for path, _ in pairs], inspect_image)
+        inspected = self.inspect_images(str(self.folder), [path for path, _ in pairs], survey.findings)
         for (path, label), result in zip(pairs, inspected, strict=True):
             if isinstance(result, UserError):
                 self.report_missing(survey.findings, "Images that cannot be used", result)
@@ -119,13 +119,6 @@ def parse_line(line: str) -> tuple[str, int] | None:
     if not name or name == path or not 0 < len(label) < 10:
         return None
     return name.strip('"').replace("\\", "/"), int(label)
-
-
-def read_lines(path: Path) -> list[str]:
-    try:
-        return [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n")]
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
 
 
 def _classes_in(root: Path, own: Path) -> dict[str, str]:

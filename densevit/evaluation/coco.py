@@ -16,7 +16,7 @@ from terminaltables import AsciiTable
 from densevit.data.captions import printable
 from densevit.data.coco_file import CocoFile, CocoImage, read_coco
 from densevit.errors import UserError, unknown_name
-from densevit.evaluation.coco_scores import CocoScores, ScoredImage, score
+from densevit.evaluation.coco_scores import CocoScores, ScoredImage, count_confusions, score
 from densevit.evaluation.rle import encode_masks
 from densevit.registry import METRICS
 
@@ -34,6 +34,7 @@ class CocoMetric(BaseMetric):
         classwise: Also returns `<class>_precision`: each class's AP for the last metric.
         outfile_prefix: Writes the detections to `<outfile_prefix>.<metric>.json`.
         format_only: Writes them without scoring.
+        confusion_matrix: The path of a picture to draw. The counts go beside it as CSV.
         backend_args: Stock configs pass None. Other storage than local files is refused.
     """
 
@@ -47,6 +48,7 @@ class CocoMetric(BaseMetric):
         classwise: bool = False,
         outfile_prefix: str | None = None,
         format_only: bool = False,
+        confusion_matrix: str | None = None,
         backend_args: None = None,
         collect_device: str = "cpu",
         prefix: str | None = None,
@@ -67,6 +69,7 @@ class CocoMetric(BaseMetric):
         self.classwise = classwise
         self.outfile_prefix = outfile_prefix
         self.format_only = format_only
+        self.confusion_matrix = confusion_matrix
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -112,6 +115,11 @@ class CocoMetric(BaseMetric):
             print_log(_table(kind, [*by_class, ("all", scores.average_precisions())]), "current")
             if self.classwise:
                 figures |= {f"{name}_precision": row["mAP"] for name, row in by_class}
+        if self.confusion_matrix and not self.format_only:
+            from densevit.evaluation.confusion import write_confusion
+
+            matrix = count_confusions(images, len(classes))
+            write_confusion(matrix, [*classes, "(none)"], Path(self.confusion_matrix))
         return figures
 
     @cached_property

@@ -15,7 +15,7 @@ _MOST_NUMBERED = 20
 
 
 def write_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> None:
-    """Rows are true classes. The picture gives shares of a row; the CSV beside it gives pixels."""
+    """Rows are true classes. The picture gives shares of a row; the CSV beside it gives counts."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A spreadsheet would run a name that begins like a formula.
     cells = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in classes]

@@ -5,6 +5,7 @@ from labelled import coco, init, named_boxes, perfect_scores, photo, save, split
 
 from densevit.configure.checks import check_config
 from densevit.configure.loading import load_config
+from densevit.configure.overrides import add_confusion_matrix, set_tta
 from densevit.configure.schedule import fit_schedule
 from densevit.errors import UserError
 
@@ -103,6 +104,15 @@ def test_200_objects_can_all_be_found_and_scored(root, start):
     )
     scores = perfect_scores(split_of(config, "val"), max_detections=cap)
     assert scores["coco/bbox_mAP"] == scores["coco/bbox_mAP_50"] == pytest.approx(1)
+
+
+def test_testing_flags_follow_a_config_for_many_boxes():
+    changes = {"model.roi_head.mask_head": None, "test_evaluator.max_detections": 250, "work_dir": "out"}
+    config = load_config(START, changes)
+    set_tta(config)
+    add_confusion_matrix(config)
+    assert config.model.tta_cfg.max_per_img == 250
+    assert config.test_evaluator.confusion_matrix == "out/confusion.png"
 
 
 def test_many_objects_in_a_large_photo_stay_polygons(root, monkeypatch):

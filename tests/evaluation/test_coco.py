@@ -139,3 +139,15 @@ def test_mistakes_name_their_remedy(spoil, message):
     spoil(sample)
     with pytest.raises(UserError, match=message):
         evaluate([sample], metric="segm")
+
+
+def test_the_confusion_matrix_counts_each_object_and_detection_once(tmp_path):
+    # In turn: right, taken for a dog, scored too low, a crowd, and the first one again.
+    sample = perfect(4, found=[0, 1, 2, 3, 0])
+    sample["objects"][3]["iscrowd"] = 1
+    sample["pred_instances"].update(
+        labels=torch.tensor([0, 1, 0, 0, 1]), scores=torch.tensor([0.9, 0.8, 0.2, 0.9, 0.5])
+    )
+    empty, missed = dict(perfect(2, 2), objects=[]), perfect(3, 3, slice(0))
+    evaluate([sample, empty, missed], confusion_matrix=str(tmp_path / "confusion.png"))
+    assert (tmp_path / "confusion.csv").read_text().split()[-3:] == ["cat,1,1,4", "dog,0,0,0", "(none),2,1,0"]
