@@ -8,8 +8,12 @@ from torch import nn
 from densevit.engine.console import warn
 from densevit.engine.device import choose_precision
 
-# These hold anchors or RoIs in the features' type, and near x = 1000 bf16 has steps of 4 pixels.
-_ROUNDING_BOXES = ("mmdet.models.dense_heads", "mmdet.models.roi_heads.roi_extractors")
+# These hold anchors, RoIs or sampling points in the features' type, and near x = 1000 bf16 has steps of 4.
+_ROUNDING_BOXES = (
+    "mmdet.models.dense_heads",
+    "mmdet.models.roi_heads.roi_extractors",
+    "mmcv.ops.multi_scale_deform_attn",
+)
 
 
 def precision_for(model: nn.Module, config: Config, name: str, device: torch.device, training: bool) -> str:
@@ -26,7 +30,7 @@ def precision_for(model: nn.Module, config: Config, name: str, device: torch.dev
     rounding = [type(part) for part in model.modules() if type(part).__module__.startswith(_ROUNDING_BOXES)]
     if precision != "bf16" or not rounding:
         return precision
-    fault = f"mmdet's {rounding[0].__name__} rounds boxes by several pixels in bf16"
+    fault = f"{rounding[0].__name__} rounds positions by several pixels in bf16"
     if name == "bf16":
         warn(f"{fault}. Use --precision fp16.")
         return precision

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from mmcv.ops import MultiScaleDeformableAttention
 from tiny_runs import first_batches
 
 from densevit.configure.loading import load_config, task_of
@@ -76,6 +77,12 @@ def test_a_gpu_spares_stock_detectors_bf16(mask_rcnn, monkeypatch, asked, ours, 
     for head, expected in (("densevit.RPNHead", ours), ("RPNHead", stock)):
         config = load_config(mask_rcnn, {"model.rpn_head.type": head})
         assert precision_for(build_model(config), config, asked, torch.device("cuda"), True) == expected
+
+
+def test_a_gpu_spares_deformable_attention_bf16(monkeypatch):
+    """mmseg's Mask2Former has it, and none of mmdet's heads."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    assert precision_for(MultiScaleDeformableAttention(), {}, "auto", torch.device("cuda"), True) == "fp32"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from mmdet.models import dense_heads, losses
 from mmdet.models.task_modules import BBoxL1Cost, ClassificationCost, HungarianAssigner, IoUCost
 from mmengine.structures import InstanceData
@@ -42,6 +43,11 @@ class DETRHead(dense_heads.DETRHead):
             giou_weight=self.loss_iou.loss_weight,
             no_object_weight=no_object_weight,
         )
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        # As in PredictionHeads: half precision cannot hold a coordinate to the pixel.
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            return super().forward(hidden_states.to(self.fc_reg.weight.dtype))
 
     def loss_by_feat(
         self, logits: Tensor, boxes: Tensor, instances: list[InstanceData], metas: list[dict[str, Any]]

@@ -131,3 +131,11 @@ def test_our_head_in_a_stock_config_follows_its_weights():
 def test_our_head_refuses_settings_for_another_loss(option, value, named):
     with pytest.raises(UserError, match=named):
         mmdet_detr(**{"bbox_head.type": "densevit.DETRHead", option: value})
+
+
+def test_the_stock_head_predicts_in_fp32_under_autocast():
+    head = mmdet_detr(**{"bbox_head.type": "densevit.DETRHead"}).bbox_head
+    states = torch.randn(3, 2, 30, 16).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = head(states)
+    torch.testing.assert_close(mixed, head(states.float()), rtol=0, atol=0)
