@@ -13,12 +13,13 @@ class UserError(Exception):
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UserError:
     """The error for a name that is not among `choices`, with the nearest ones."""
     choices = list(choices)
-    wanted = str(name)
-    containing = sorted((choice for choice in choices if wanted.lower() in choice.lower()), key=len)
-    if nearest := get_close_matches(wanted, choices) or containing[:3]:
+    wanted = str(name).lower()
+    lowered = {choice.lower(): choice for choice in choices}
+    containing = sorted((choice for choice in lowered if wanted in choice), key=len)
+    if nearest := [lowered[match] for match in get_close_matches(wanted, lowered) or containing[:3]]:
         hint = f"Did you mean {' or '.join(nearest)}?"
     elif len(choices) <= _MOST_LISTED:
         hint = f"Choose from: {', '.join(choices)}."
     else:
-        hint = f"There are {len(choices)}, such as {', '.join(choices[:: len(choices) // 4][:4])}."
+        hint = f"There are {len(choices)}, such as {', '.join(sorted(choices, key=len)[:4])}."
     return UserError(f"Unknown {kind} {name!r}. {hint}")

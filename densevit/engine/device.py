@@ -20,7 +20,7 @@ def choose_device(name: str = "auto") -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     except RuntimeError as error:
-        raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:N"]) from error
+        raise UserError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.") from error
     if device.type == "cpu":
         return device
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():

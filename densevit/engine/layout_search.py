@@ -39,7 +39,7 @@ def search_layout(config: Config, *run_options: str) -> Layout:
 
     `run_options` are the device, precision and compilation of `runs.train`.
     """
-    backbone = config.model.get("backbone", {})
+    backbone = config.get("model", {}).get("backbone", {})
     if task_of(config) != "classification" or backbone.get("type") != "densevit.AlterNet":
         raise UserError(
             "The search needs a classifier on densevit.AlterNet, such as alternet_resnet50_cifar100."

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from mmengine.optim import OptimWrapper, build_optim_wrapper
+from mmengine.registry import OPTIMIZERS
 from torch import nn
 from torch.optim import Optimizer
 
-from densevit.errors import UserError
+from densevit.errors import UserError, unknown_name
 
 # TrainStep does these itself, without waiting for the device.
 _TAKEN_OVER = ("accumulative_counts", "clip_grad", "dtype", "loss_scale")
@@ -19,7 +20,11 @@ def build_optimizer(model: nn.Module, optim_wrapper: Mapping[str, Any]) -> Optim
     options = {key: deepcopy(value) for key, value in optim_wrapper.items() if key not in _TAKEN_OVER}
     if options.setdefault("type", "OptimWrapper") == "AmpOptimWrapper":
         options["type"] = "OptimWrapper"
-    if options["optimizer"]["type"] in ("Adam", "AdamW") and not options["optimizer"].get("foreach"):
+    kind = options["optimizer"]["type"]
+    with OPTIMIZERS.switch_scope_and_registry(None) as registry:
+        if isinstance(kind, str) and registry.get(kind) is None:
+            raise unknown_name("optimizer", kind, OPTIMIZERS.module_dict)
+    if kind in ("Adam", "AdamW") and not options["optimizer"].get("foreach"):
         options["optimizer"].setdefault("fused", True)
     wrapper = build_optim_wrapper(model, options)
     _merge_groups(wrapper.optimizer)

@@ -1,6 +1,8 @@
 """Training and testing, from a config that has a `work_dir` to the files left there."""
 
 import json
+import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from math import isfinite
@@ -18,7 +20,7 @@ from densevit.checkpoints.loading import load_model
 from densevit.checkpoints.reading import Source
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
-from densevit.engine.console import quiet_logger, warnings_logged
+from densevit.engine.console import log_to_file, quiet_logger, warnings_logged
 from densevit.engine.distributed import find_launcher, process_group
 from densevit.engine.history import scalars
 from densevit.engine.precision import precision_for
@@ -104,6 +106,15 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
             raise UserError(
                 "The GPU ran out of memory. Set model.backbone.with_cp=True, or keep the total batch with a "
                 "smaller train_dataloader.batch_size and a larger optim_wrapper.accumulative_counts."
+            ) from error
+        except RuntimeError as error:
+            if not (misfit := re.search(r"to have (\d+) channels, but got (\d+)", str(error))):
+                raise
+            log_to_file(traceback.format_exc())
+            raise UserError(
+                f"A layer of the model takes {misfit[1]} channels, and is given {misfit[2]}. "
+                "After a change of backbone, in_channels must follow: "
+                "`densevit init CONFIG --backbone NAME --out FILE` sets them."
             ) from error
         except UserError as error:
             # A loader's worker puts its traceback in front of the message.

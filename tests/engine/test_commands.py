@@ -54,7 +54,7 @@ def test_weights_for_other_classes_are_not_scored(upernet, finished, tmp_path):
     [
         (["--data-root", "no such folder"], {}, "is not a folder"),
         ([], {"model.backbone.depht": 3}, "Could not build the config's model.*depht"),
-        ([], {"optim_wrapper.optimizer.type": "Adamw"}, "Could not build the config's optim_wrapper"),
+        ([], {"optim_wrapper.optimizer.type": "Adamw"}, "Did you mean AdamW"),
         ([], {"train_cfg.max_epochs": 3}, "length is train_cfg.max_iters"),
         ([], {"train_dataloader.batch_size": 0}, "batch_size"),
         ([], {"train_cfg.val_interval": 0}, "val_interval"),
