@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -17,6 +18,23 @@ SETTINGS = [
     pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu),
 ]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def mend_interpreter():
+    """Triton 3.6's interpreter takes a loop's bound by int() of a 1-D array, which recent NumPy refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if os.environ.get("TRITON_INTERPRET") and version("triton").startswith("3.6."):
+    mend_interpreter()
 
 
 def outputs_and_gradients(name, function, inputs):
