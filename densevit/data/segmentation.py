@@ -97,8 +97,9 @@ class SegDataset(CheckedDataset):
         labels = inspect_files("masks", folders[1], [mask for _, mask in pairs], inspect_mask)
         masks = []
         for (image_path, mask_path), image, mask in zip(pairs, images, labels, strict=True):
-            if errors := [found for found in (image, mask) if isinstance(found, UserError)]:
-                self.report_missing(findings, "Pairs with a file that cannot be used", errors[0])
+            if isinstance(image, UserError) or isinstance(mask, UserError):
+                error = image if isinstance(image, UserError) else mask
+                self.report_missing(findings, "Pairs with a file that cannot be used", error)
                 continue
             if mismatch := size_mismatch(image_path, image, mask[:2], mask_path):
                 findings.fault(
