@@ -43,8 +43,8 @@ class Fit:
 
     @property
     def deeper(self) -> list[str]:
-        """Unused tensors that differ from one of ours only by an index: blocks of a deeper model."""
-        patterns = {_without_indices(key) for key in self.own if key.count(".") > 3}
+        """Unused layers that differ from one of ours only by an index: blocks of a deeper model."""
+        patterns = {_without_indices(key) for key, value in self.own.items() if value.ndim > 1}
         return [key for key in self.unused if _without_indices(key) in patterns]
 
     def state(self) -> State:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from mmengine import ConfigDict, MessageHub
 from mmengine.runner import load_checkpoint
 from torch import nn
+from torchvision.models.resnet import BasicBlock, ResNet
 
 import densevit
 from densevit.checkpoints.loading import load_backbone, load_model, load_start
@@ -97,6 +98,12 @@ def test_another_size_is_named_and_changes_nothing(source, change, tmp_path):
     with pytest.raises(UserError, match="another size"):
         load_backbone(target, saved(tmp_path, source.state_dict()))
     torch.testing.assert_close(target.state_dict(), before)
+
+
+def test_a_deeper_resnet_does_not_pass_for_a_shallower_one(tmp_path):
+    deep, shallow = (ResNet(BasicBlock, [1, 1, blocks, 1]) for blocks in (2, 1))
+    with pytest.raises(UserError, match="more blocks"):
+        load_backbone(shallow, saved(tmp_path, deep.state_dict()))
 
 
 def test_a_file_that_leaves_the_backbone_unfilled_is_an_error_in_the_hosts_loader_too(source, tmp_path):
