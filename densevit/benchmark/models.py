@@ -25,9 +25,9 @@ def random_model(config: Config, size: Size) -> BaseModel:
             part["size"] = size
     torch.manual_seed(0)
     model = build_model(config)
-    for name, part in model.named_children():
-        if name.endswith("head") and hasattr(part, "init_weights"):
-            part.init_weights()
+    if hasattr(model, "backbone"):
+        model.backbone.is_init = True  # a stock ResNet would zero its branches
+    model.init_weights()  # some of mmdet's constructors leave raw memory
     for name, part in model.named_modules():
         if name.startswith("roi_head.") and name.endswith(".fc_cls"):
             # Otherwise no score passes the threshold, and NMS and the mask head would have no work.

@@ -85,6 +85,7 @@ def test_takes_a_training_step_and_predicts(source, family):
     config, _ = swapped(source, f"{family}_test")
     shrink(config)
     model = build_model(config)
+    model.init_weights()  # mmdet's constructors leave some embeddings as raw memory
     assert type(model.backbone) is FAMILIES[family]
     first = next(model.backbone.parameters())
     before = first.detach().clone()
