@@ -46,9 +46,8 @@ class Backbone(BaseModule):
     family: ClassVar[str]  # backbones are named <family>_<arch>
     archs: ClassVar[Mapping[str, Any]]  # a frozen dataclass for each size
     imagenet: ClassVar[Mapping[str, Weights]] = {}
-    classifier_options: ClassVar[Mapping[str, Any]] = dict(
-        out_indices=(-1,)
-    )  # what a classifier builds it with
+    # What a classifier builds it with.
+    classifier_options: ClassVar[Mapping[str, Any]] = dict(out_indices=(-1,))
     pooled_count = 1  # how many features `pooled` gives
 
     def __init__(

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from densevit.errors import UserError
 from densevit.ops.resized_cross_entropy import resized_cross_entropy
+from densevit.ops.upload import upload
 
 EPS = torch.finfo(torch.float32).eps  # mmseg adds it to divisors, so a crop that is all ignored costs 0
 
@@ -61,6 +62,6 @@ def _weights(
     if len(criterion.class_weight) != class_count:
         raise UserError(f"class_weight has {len(criterion.class_weight)} values for {class_count} classes.")
     # An ignored pixel has no class, and so no weight: this is torch's weighted mean.
-    by_class = torch.tensor(criterion.class_weight).to(classes.device, non_blocking=True)
+    by_class = upload(criterion.class_weight, classes.device)
     weights = by_class[classes] * labelled
     return weights, weights.sum()
