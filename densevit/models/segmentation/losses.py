@@ -1,5 +1,7 @@
 """The losses of a decode head, as mmseg defines them."""
 
+from typing import Any
+
 import torch
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.models.losses import CrossEntropyLoss, accuracy
@@ -18,7 +20,9 @@ def pixel_losses(head: BaseDecodeHead, logits: Tensor, labels: Tensor) -> dict[s
 
     Full-size logits are made only for a sampler, or for a loss other than mean softmax cross-entropy.
     """
-    criteria = list(head.loss_decode) if isinstance(head.loss_decode, nn.ModuleList) else [head.loss_decode]
+    criteria: list[Any] = (
+        list(head.loss_decode) if isinstance(head.loss_decode, nn.ModuleList) else [head.loss_decode]
+    )
     full = sampled = right = None
     if head.sampler is not None or not all(_is_cross_entropy(criterion) for criterion in criteria):
         full = F.interpolate(logits, labels.shape[1:], mode="bilinear", align_corners=head.align_corners)

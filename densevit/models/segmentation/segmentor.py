@@ -73,7 +73,7 @@ class LazyPixels(PixelData):
 
     def __init__(self, compute: Callable[[], Tensor] | None = None, **fields: Any) -> None:
         super().__init__(**fields)
-        vars(self)["_compute"] = compute
+        self.__dict__["_compute"] = compute
 
     def __getattr__(self, name: str) -> Tensor:
         if name != "data" or self._compute is None:
@@ -91,7 +91,7 @@ class LazyPixels(PixelData):
         return _LazyDict(self)
 
     def _computed(self) -> "LazyPixels":
-        if compute := vars(self).pop("_compute", None):
+        if compute := self.__dict__.pop("_compute", None):
             self.data = compute()
         return self
 
@@ -101,4 +101,4 @@ class _LazyDict(dict[str, Tensor]):
         self.pixels = pixels
 
     def __missing__(self, key: str) -> Tensor:
-        return dict(self.pixels.items())[key]
+        return dict(PixelData.items(self.pixels))[key]
