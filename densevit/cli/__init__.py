@@ -44,5 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.run(args)
     except UserError as error:
         sys.exit(f"error: {error}")
+    except ImportError as error:  # OpenCV without libGL, say
+        sys.exit(f"error: A library does not import: {error}. `densevit doctor` names the cure.")
     except KeyboardInterrupt:
         sys.exit(130)

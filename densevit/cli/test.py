@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--confusion-matrix",
         action="store_true",
-        help="also write confusion.png and confusion.csv (segmentation and detection)",
+        help="also write confusion.png and confusion.csv",
     )
 
 

@@ -77,7 +77,7 @@ def add_tensorboard(config: Config) -> None:
 
 
 def add_confusion_matrix(config: Config) -> None:
-    able = ("densevit.IoUMetric", "densevit.CocoMetric")
+    able = ("densevit.IoUMetric", "densevit.CocoMetric", "densevit.Accuracy")
     metrics = [d for d in dicts_in(config.get("test_evaluator")) if d.get("type") in able]
     if not metrics:
         raise UserError(f"--confusion-matrix needs {' or '.join(able)} as the test_evaluator.")

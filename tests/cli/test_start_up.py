@@ -42,3 +42,13 @@ def test_only_a_command_tunes_the_allocator(tmp_path, monkeypatch):
     assert not calls
     score(config, tmp_path / "work", weights)
     assert calls
+
+
+def test_a_library_that_does_not_import_points_to_the_doctor(tmp_path):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
+    command = [sys.executable, "-m", "densevit", "demo"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "libGL" in message
+    assert "densevit doctor" in message
