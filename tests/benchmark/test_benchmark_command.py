@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import tiny_classifiers
@@ -43,8 +45,24 @@ def benchmark(out, *words):
     return json.loads((out / "benchmark.json").read_text())
 
 
-def test_a_config_beside_its_peer(upernet, stock, tmp_path, capfd):
-    (result,) = benchmark(tmp_path, upernet, "--against", stock, "--size", *SIZE)["configs"]
+def test_a_config_beside_its_peer(upernet, stock, tmp_path):
+    """In a process of its own: torch's profiler remarks on memory that earlier tests left behind."""
+    words = [
+        upernet,
+        "--against",
+        stock,
+        "--size",
+        *SIZE,
+        "--out",
+        tmp_path,
+        "--device",
+        "cpu",
+        "--repeats",
+        2,
+    ]
+    command = [sys.executable, "-m", "densevit", "benchmark", *map(str, words)]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    (result,) = json.loads((tmp_path / "benchmark.json").read_text())["configs"]
     parameters = sum(p.numel() for p in build_model(load_config(upernet)).parameters())
     for step in result["steps"].values():
         ours, peer = step["sides"]["ours"], step["sides"]["peer"]
@@ -54,9 +72,8 @@ def test_a_config_beside_its_peer(upernet, stock, tmp_path, capfd):
         assert ours["peak_memory"] > 4 * parameters and ours["time"]["repeats"] == 2
     training, prediction = (step["sides"]["peer"]["macs"] for step in result["steps"].values())
     assert 2 * 2.5 < training / prediction < 2 * 3.5  # two images, forward and backward
-    printed = capfd.readouterr()
-    assert printed.out.startswith((tmp_path / "benchmark.md").read_text())
-    assert printed.err.splitlines() == ["[1/1] tiny: training", "[1/1] tiny: prediction"]
+    assert printed.stdout.startswith((tmp_path / "benchmark.md").read_text())
+    assert printed.stderr.splitlines() == ["[1/1] tiny: training", "[1/1] tiny: prediction"]
 
 
 def test_several_configs_with_their_scores(upernet, tmp_path):

@@ -101,8 +101,7 @@ def test_synchronisations_are_those_of_the_path_for_a_gpu():
     assert x.is_cpu
 
 
-def test_top_kernels_agree_with_torch(monkeypatch):
-    monkeypatch.setenv("KINETO_LOG_LEVEL", "6")  # as in `record`: a process reads it once
+def test_top_kernels_agree_with_torch():
     x = torch.randn(64, 64)
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
         F.linear(x, x).softmax(0)
