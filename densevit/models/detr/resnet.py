@@ -12,7 +12,7 @@ from densevit.checkpoints.reading import State
 from densevit.layers.units import Unit, conv_unit, entry_unit
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.models.detr.conversion import convert_resnet
-from densevit.ops import backend
+from densevit.models.detr.rounding import as_original
 from densevit.registry import MODELS
 
 
@@ -42,9 +42,10 @@ class FoldedConv(nn.Conv2d):
         nn.init.kaiming_normal_(self.weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
-        if backend.is_plain():
-            return super().forward(x) * self.scale[:, 0] + self.shift[:, None, None]
-        return F.conv2d(x, self.weight * self.scale, self.shift, self.stride, self.padding, self.dilation)
+        if as_original(x):
+            y = self._conv_forward(x, self.weight.clone(memory_format=torch.contiguous_format), None)
+            return y.mul_(self.scale[:, 0]).add_(self.shift[:, None, None])
+        return self._conv_forward(x, self.weight * self.scale, self.shift)
 
 
 class Bottleneck(nn.Module):
@@ -101,7 +102,8 @@ class FrozenResNet(Backbone):
         self.freeze()
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.stem(images if backend.is_plain() else images.contiguous(memory_format=torch.channels_last))
+        layout = torch.contiguous_format if as_original(images) else torch.channels_last
+        x = self.stem(images.contiguous(memory_format=layout))
         x = F.max_pool2d(x, 3, stride=2, padding=1).relu()  # the two commute, and this map is the smaller
         for stage in self.stages:
             for block in stage.children():

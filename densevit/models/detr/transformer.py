@@ -12,13 +12,14 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.models.detr.positions import LearnedPositions, SinePositions
+from densevit.models.detr.rounding import as_original
 from densevit.ops.linear import linear
 from densevit.registry import MODELS
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return super().forward(x) if as_original(x) else linear(x, self.weight, self.bias)
 
 
 class Attention(nn.Module):

@@ -16,7 +16,6 @@ from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
 from densevit.models.build import build_model
 from densevit.models.detr.conversion import COCO_ROWS
-from densevit.ops import backend
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +31,7 @@ def test_logits_and_boxes_equal_transformers_alone_and_padded(shared):
     from transformers import DetrForObjectDetection
 
     reference = DetrForObjectDetection.from_pretrained(WEIGHTS.removeprefix("hf:")).eval()
-    model = build_model(load_config("detr_r50_coco")).eval()
-    load_model(model, WEIGHTS)
+    model = densevit.Predictor("detr_r50_coco", WEIGHTS, device="cpu").model
     files = sorted((shared / "data/coco/val2017").iterdir())[:3]
     pixels = [transforms.pil_to_tensor(Image.open(file).convert("RGB")).flip(0) for file in files]
     assert len({image.shape for image in pixels}) > 1
@@ -45,13 +43,11 @@ def test_logits_and_boxes_equal_transformers_alone_and_padded(shared):
             mask[: image.shape[1], : image.shape[2]] = 1
         expected = reference(inputs, valid)
         expected_logits = expected.logits[..., COCO_ROWS]
-        with backend.using("plain"):
-            logits, boxes = (output[-1] for output in model(inputs, samples))
+        logits, boxes = (output[-1] for output in model(inputs, samples))
         torch.testing.assert_close((logits, boxes), (expected_logits, expected.pred_boxes), rtol=0, atol=1e-4)
 
-        # The fast path rounds in another order. That alone moves logits of size 20 by several 1e-4, as it
-        # does transformers' own when it is given the same input channels-last.
-        logits, boxes = (output[-1] for output in model(inputs, samples))
+        with torch.enable_grad():  # the faster order of operations, which training and GPUs take
+            logits, boxes = (output[-1].detach() for output in model(inputs, samples))
         scores = logits.softmax(-1), expected.logits.softmax(-1)[..., COCO_ROWS]
         torch.testing.assert_close(logits, expected_logits, rtol=0, atol=1e-4 * expected_logits.abs().max())
         torch.testing.assert_close((scores[0], boxes), (scores[1], expected.pred_boxes), rtol=0, atol=1e-4)
