@@ -44,8 +44,8 @@ class Fit:
     @property
     def deeper(self) -> list[str]:
         """Unused layers that differ from one of ours only by an index: blocks of a deeper model."""
-        patterns = {_without_indices(key) for key, value in self.own.items() if value.ndim > 1}
-        return [key for key in self.unused if _without_indices(key) in patterns]
+        patterns = {without_indices(key) for key, value in self.own.items() if value.ndim > 1}
+        return [key for key in self.unused if without_indices(key) in patterns]
 
     def state(self) -> State:
         """A complete state dict: the file's tensors where they fit, and the module's own elsewhere."""
@@ -160,5 +160,6 @@ def _apply(module: nn.Module, result: Fit, source: Source, name: str) -> None:
     )
 
 
-def _without_indices(key: str) -> str:
+def without_indices(key: str) -> str:
+    """The same for a layer in every block and stage."""
     return re.sub(r"\d+", "", key)

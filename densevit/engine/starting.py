@@ -1,6 +1,5 @@
 """A new run's first weights. Every file is read without running its code, and must fill what it is for."""
 
-import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +10,7 @@ from mmengine import ConfigDict
 from mmengine.logging import print_log
 from torch import nn
 
-from densevit.checkpoints.loading import load_start, under
+from densevit.checkpoints.loading import load_start, under, without_indices
 from densevit.checkpoints.reading import State, read_checkpoint, weights_in
 from densevit.configure.overrides import is_pretrained
 from densevit.engine.console import warn
@@ -78,4 +77,4 @@ class _HostLoad:
 
 
 def _kinds(names: Iterable[str]) -> set[str]:
-    return {re.sub(r"\d+", "", name) for name in names}
+    return {without_indices(name) for name in names}

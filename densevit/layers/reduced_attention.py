@@ -47,14 +47,13 @@ class ConvMLP(nn.Module):
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or backend.is_plain() or torch.compiler.is_compiling():
+        if not backend.is_eager_cpu(x):
             return self._transform(x)
         # The hidden map is up to eight times as large as x. A CPU is quicker on it a piece at a time.
         per_row = x.shape[2] * self.fc1.out_features
         groups = _split(x, cache_bands(len(x), x.shape[1] * per_row, x.device), 0)
-        bands = cache_bands(
-            x.shape[1], per_row, x.device, least=20
-        )  # several only if groups are single images
+        # Several only if groups are single images.
+        bands = cache_bands(x.shape[1], per_row, x.device, least=20)
         if len(groups) == len(bands) == 1:
             return self._transform(x)
         pieces = [piece for group in groups for piece in self._transform_bands(_split(group, bands, 1))]

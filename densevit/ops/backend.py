@@ -44,6 +44,11 @@ def is_plain() -> bool:
     return _selected == "plain"
 
 
+def is_eager_cpu(tensor: torch.Tensor) -> bool:
+    """Whether an operation on `tensor` may take a path tuned for a CPU's libraries and cache."""
+    return tensor.is_cpu and not (is_plain() or torch.compiler.is_compiling())
+
+
 def is_triton(tensor: torch.Tensor) -> bool:
     """Whether an operation on `tensor` is to run its Triton kernel."""
     if _selected == "triton" and not (tensor.is_cuda or _INTERPRETED):

@@ -40,8 +40,7 @@ BAND_PIXELS = 4096
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.conv2d(x, weight, bias, padding=1)."""
-    eager_on_cpu = x.is_cpu and not (backend.is_plain() or torch.compiler.is_compiling())
-    if not eager_on_cpu or not _pays(x, weight):
+    if not (backend.is_eager_cpu(x) and _pays(x, weight)):
         return F.conv2d(x, weight, bias, padding=1)
     y = _Winograd.apply(x.permute(0, 2, 3, 1), weight)
     return (y if bias is None else y + bias).permute(0, 3, 1, 2)

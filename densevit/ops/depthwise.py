@@ -13,8 +13,7 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """[B, H, W, C] by odd kernels [C, 1, k, k], zero-padded to keep the size."""
     x = x.permute(0, 3, 1, 2)
     # oneDNN has no fast weight gradient for depthwise kernels wider than 3.
-    slow_gradient = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.shape[-1] > 3
-    if slow_gradient and not (backend.is_plain() or torch.compiler.is_compiling()):
+    if backend.is_eager_cpu(x) and x.dtype == weight.dtype == torch.float32 and weight.shape[-1] > 3:
         return _WideKernel.apply(x, weight, bias).permute(0, 2, 3, 1)
     return _convolve(x, weight, bias, weight.shape[-1] // 2).permute(0, 2, 3, 1)
 

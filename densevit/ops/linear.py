@@ -27,9 +27,7 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def _as_convolution(x: Tensor) -> bool:
     """On a CPU, convolutions go to oneDNN, which uses every vendor's widest instructions; MKL does not."""
-    if not x.is_cpu or backend.is_plain() or torch.compiler.is_compiling():
-        return False
-    return x.dtype == torch.float32 and x.numel() >= 2**15
+    return backend.is_eager_cpu(x) and x.dtype == torch.float32 and x.numel() >= 2**15
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:

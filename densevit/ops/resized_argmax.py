@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from densevit.ops import backend
 from densevit.ops.resampling import bands, resize_tile, tile_side
+from densevit.ops.upload import upload
 
 
 def resized_logits(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def resized_argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
         return argmax(logits, down, across)
     side = tile_side(logits[None])
     row_bands, column_bands = bands(down, side), bands(across, side)
-    down, across = (matrix.to(logits.device, non_blocking=True) for matrix in (down, across))
+    down, across = upload(down, logits.device), upload(across, logits.device)
     labels = logits.new_empty(len(down), len(across), dtype=torch.int64)
     with torch.autocast(logits.device.type, enabled=False):
         for rows, source_rows in row_bands:

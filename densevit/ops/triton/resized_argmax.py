@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from densevit.ops.upload import upload
+
 
 def argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
     classes, _, w = logits.shape
@@ -20,7 +22,7 @@ def _taps(matrix: Tensor, device: torch.device) -> tuple[Tensor, Tensor, int]:
     """The weights and columns of each row's entries that are not zero, and how many each row has room for."""
     count = int((matrix.numpy() != 0).sum(1).max())
     weights, columns = matrix.float().topk(count, dim=1)
-    return weights.to(device, non_blocking=True), columns.to(device, non_blocking=True), count
+    return upload(weights, device), upload(columns, device), count
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """Swin's attention inside shifted windows (arXiv 2103.14030)."""
 
-import torch
 from torch import Tensor
 
 from densevit.ops import backend
@@ -28,7 +27,7 @@ def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, window: int, sh
     layout = window_layout(qkv.shape[1], qkv.shape[2], window, shift, qkv.device)
     if backend.is_plain():
         attend = gathered.definition
-    elif qkv.is_cpu and not torch.compiler.is_compiling():
+    elif backend.is_eager_cpu(qkv):
         attend = banded.attend
     else:
         attend = gathered.fused
