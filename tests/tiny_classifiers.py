@@ -8,7 +8,7 @@ from comparing import assert_same_function
 from PIL import Image
 from tiny_backbones import FAMILIES, TINY
 
-from densevit.checkpoints.loading import fit
+from densevit.checkpoints.filling import fit
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import set_data_root
 from densevit.configure.writing import write_config

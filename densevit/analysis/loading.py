@@ -11,8 +11,8 @@ from mmengine import Config
 from mmengine.dataset import BaseDataset
 
 from densevit.analysis.subject import Subject, build_dataset, scope_of
+from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes
-from densevit.checkpoints.loading import load_model
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import locate, read_checkpoint
 from densevit.configure.checks import check_config
@@ -21,7 +21,7 @@ from densevit.configure.loading import load_config, shipped_configs
 from densevit.configure.overrides import set_data_root
 from densevit.data.discovery.mask_layout import find_mask_splits
 from densevit.data.images import list_images
-from densevit.engine.device import place
+from densevit.engine.hardware.device import place
 from densevit.engine.runner import building
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone

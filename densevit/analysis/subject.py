@@ -20,8 +20,8 @@ from densevit.analysis.common import NotApplicable
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
 from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.console import muted
-from densevit.engine.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.runner import building
 from densevit.errors import UserError
 from densevit.inference.pacing import paced

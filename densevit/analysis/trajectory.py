@@ -10,7 +10,7 @@ from torch import nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result, squared_norm
-from densevit.checkpoints.loading import fit
+from densevit.checkpoints.filling import fit
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
 from densevit.inference.pacing import paced
 

@@ -13,7 +13,7 @@ from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
 from densevit.configure.loading import task_of
-from densevit.engine.precision import precision_for
+from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runs import test
 from densevit.errors import UserError
 

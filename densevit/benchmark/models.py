@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from densevit.benchmark.inputs import Size, random_batch
-from densevit.checkpoints.loading import fit
+from densevit.checkpoints.filling import fit
 from densevit.configure.overrides import dicts_in, set_pretrained
 from densevit.models.build import build_model
 

@@ -12,10 +12,10 @@ from torch import nn
 from densevit.benchmark.measurement import Side
 from densevit.benchmark.setting import Setting
 from densevit.configure.loading import task_of
+from densevit.engine.batches.step_loader import Batch
 from densevit.engine.compilation import compile_model
-from densevit.engine.device import autocast, place, send
 from densevit.engine.graphs import replay_as_graphs
-from densevit.engine.loading import Batch
+from densevit.engine.hardware.device import autocast, place, send
 from densevit.engine.step import TrainStep
 
 

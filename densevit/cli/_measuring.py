@@ -26,7 +26,7 @@ def add_measuring(parser: ArgumentParser, out: str) -> None:
 
 def setting_from(args: Namespace, small: bool = False) -> "Setting":
     from densevit.benchmark.setting import Setting
-    from densevit.engine.device import choose_precision
+    from densevit.engine.hardware.device import choose_precision
 
     device = prepare_device(args)
     precision = choose_precision(args.precision, device, training=True)

@@ -101,7 +101,7 @@ def add_run(parser: ArgumentParser) -> None:
 def prepare_device(args: Namespace) -> "torch.device":
     """The device of --device. For a CPU this tunes the process's allocator, which only a command may do."""
     from densevit.engine.allocator import keep_freed_memory
-    from densevit.engine.device import choose_device
+    from densevit.engine.hardware.device import choose_device
 
     device = choose_device(args.device)
     if device.type == "cpu":

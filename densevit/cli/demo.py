@@ -24,8 +24,8 @@ def run(args: Namespace) -> None:
     from densevit.configure.overrides import set_data_root
     from densevit.data.images import list_images
     from densevit.data.scenes import write_scenes
-    from densevit.engine.history import History
     from densevit.engine.runs import train
+    from densevit.engine.training.history import History
     from densevit.inference.demo_picture import demo_picture
     from densevit.inference.folders import predict_files
     from densevit.inference.outputs import plan

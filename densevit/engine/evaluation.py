@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from mmengine.runner import BaseLoop
 
+from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import count_workers, opened, with_workers
 from densevit.engine.console import muted, unfiltered
-from densevit.engine.device import autocast, send
-from densevit.engine.loading import Batch
+from densevit.engine.hardware.device import autocast, send
 from densevit.engine.progress import Pace
-from densevit.engine.workers import count_workers, opened, with_workers
 
 if TYPE_CHECKING:
     from densevit.engine.runner import Runner

@@ -13,7 +13,7 @@ from densevit.checkpoints.format import replacing
 from densevit.configure.loading import task_of
 from densevit.configure.writing import config_text
 from densevit.engine import runs
-from densevit.engine.distributed import find_launcher, process_group
+from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.errors import UserError
 from densevit.models.backbones.alternet import AlterNet
 

@@ -18,10 +18,10 @@ from torch import nn
 from densevit.configure.writing import config_text
 from densevit.engine.compilation import compile_model
 from densevit.engine.console import log_to_file, muted, quiet_logger, unique, warn
-from densevit.engine.device import place
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.graphs import replay_as_graphs
-from densevit.engine.work_folder import WorkFolder
+from densevit.engine.hardware.device import place
+from densevit.engine.training.work_folder import WorkFolder
 from densevit.errors import UserError
 
 # The loops do the work of these default hooks, and read their settings.

@@ -15,19 +15,19 @@ from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel
 
+from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes, plain, replacing
-from densevit.checkpoints.loading import load_model
 from densevit.checkpoints.reading import Source
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
 from densevit.engine.console import log_to_file, quiet_logger, warnings_logged
-from densevit.engine.distributed import find_launcher, process_group
-from densevit.engine.history import scalars
-from densevit.engine.precision import precision_for
-from densevit.engine.resuming import Resumption
+from densevit.engine.hardware.distributed import find_launcher, process_group
+from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import Runner
-from densevit.engine.trainer import Trainer
-from densevit.engine.work_folder import WorkFolder
+from densevit.engine.training.history import scalars
+from densevit.engine.training.resuming import Resumption
+from densevit.engine.training.trainer import Trainer
+from densevit.engine.training.work_folder import WorkFolder
 from densevit.errors import UserError
 
 

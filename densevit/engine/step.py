@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from densevit.engine.device import autocast, send
-from densevit.engine.loading import Batch
-from densevit.engine.optimizer import build_optimizer
-from densevit.engine.order import reseed
-from densevit.engine.running_statistics import RunningStatistics
+from densevit.engine.batches.order import reseed
+from densevit.engine.batches.step_loader import Batch
+from densevit.engine.hardware.device import autocast, send
+from densevit.engine.training.optimizer import build_optimizer
+from densevit.engine.training.running_statistics import RunningStatistics
 
 
 class TrainStep:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mmengine.registry import DefaultScope
 
-from densevit.checkpoints.loading import load_backbone, load_model
+from densevit.checkpoints.filling import load_backbone, load_model
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, read_checkpoint
 from densevit.configure.loading import load_config

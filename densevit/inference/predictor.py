@@ -14,16 +14,16 @@ from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 from PIL import Image
 
-from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.reading import Source
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import datasets_in
 from densevit.engine.compilation import compile_model
-from densevit.engine.device import autocast, choose_device, place
-from densevit.engine.precision import precision_for
+from densevit.engine.hardware.device import autocast, choose_device, place
+from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import building
 from densevit.errors import UserError
-from densevit.inference import tasks, windows
+from densevit.inference import tasks, tiling
 from densevit.inference.inputs import Input, read_input
 from densevit.inference.naming import count_classes, find_naming
 from densevit.models.build import build_model
@@ -98,7 +98,7 @@ class Predictor:
         """The result for a BGR array from `read_input`, which is left unchanged."""
         if self.window is None or max(pixels.shape[:2]) <= self.window:
             return self._predict_whole(pixels)
-        slide = windows.segment_in_windows if self.task == "segmentation" else windows.detect_in_windows
+        slide = tiling.segment_in_windows if self.task == "segmentation" else tiling.detect_in_windows
         return slide(self._predict_whole, pixels, self.window, self.overlap)
 
     def scope(self) -> AbstractContextManager[None]:

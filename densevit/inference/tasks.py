@@ -20,7 +20,7 @@ MASK_PIXELS = 1920 * 1200
 
 def segment(model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Segmentation:
     from densevit.models.segmentation.segmentor import EncoderDecoder
-    from densevit.models.segmentation.windows import Windows, label_maps
+    from densevit.models.segmentation.sliding_windows import Windows, label_maps
 
     if isinstance(model, EncoderDecoder) and model.out_channels > 1:
         labels = model.predict(inputs, [sample])[0].pred_sem_seg.data[0]

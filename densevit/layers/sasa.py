@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from densevit.errors import UserError, unknown_name
 from densevit.layers.patches import on_tokens, pad_to_multiple
 from densevit.layers.positions import join_axes, sincos
-from densevit.layers.windows import join_windows, split_windows
+from densevit.layers.window_partition import join_windows, split_windows
 from densevit.ops.attention import attention
 from densevit.ops.linear import linear
 from densevit.ops.local_attention import local_attention

@@ -18,7 +18,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 import densevit
-from densevit.checkpoints.loading import load_backbone, load_model, load_start
+from densevit.checkpoints.filling import load_backbone, load_model, load_start
 from densevit.checkpoints.reading import read_checkpoint
 from densevit.errors import UserError
 

@@ -1,7 +1,7 @@
 import pytest
 import tiny_runs
 
-from densevit.engine.history import History
+from densevit.engine.training.history import History
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from tiny_runs import history, newest, train
 
 from densevit.configure.batch import settle_batch
 from densevit.configure.loading import find_config, load_config, shipped_configs
-from densevit.engine.batch_plan import BatchPlan, plan_batch
+from densevit.engine.batches.batch_plan import BatchPlan, plan_batch
 
 HEADLINE = "mpvit_upernet_ade20k"
 

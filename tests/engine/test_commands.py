@@ -5,7 +5,7 @@ from tiny_runs import history, names_in, newest, score, train
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import datasets_in, dicts_in, set_data_root, set_pretrained
 from densevit.engine import runner
-from densevit.engine.device import choose_device, choose_precision
+from densevit.engine.hardware.device import choose_device, choose_precision
 from densevit.errors import UserError
 from densevit.ops import backend
 
@@ -71,7 +71,7 @@ def test_a_workers_error_comes_without_its_traceback(upernet, tmp_path, monkeypa
     def unreadable(self, results):
         raise UserError("a.jpg is cut off.")
 
-    monkeypatch.setattr("densevit.data.loading.LoadImage.transform", unreadable)
+    monkeypatch.setattr("densevit.data.transforms.LoadImage.transform", unreadable)
     with pytest.raises(SystemExit, match=r"^error: a\.jpg is cut off\.$"):
         train(upernet, tmp_path, train_dataloader__num_workers=1)
     assert names_in(tmp_path) == []

@@ -11,7 +11,7 @@ import torch
 from real_processes import free_port, two_ranks, with_hook
 from tiny_runs import arguments, assert_same_run, history, names_in, newest, score, train, write_rectangles
 
-from densevit.engine.distributed import find_launcher, rendezvous
+from densevit.engine.hardware.distributed import find_launcher, rendezvous
 
 TOOLS = Path(__file__).parents[2] / "tools"
 FROZEN = dict(model__backbone__frozen_stages=1, model__backbone__with_cp=True)

@@ -7,7 +7,7 @@ from tiny_runs import arguments
 
 from densevit import cli
 from densevit.engine.layout_search import build_up
-from densevit.engine.saving import Saver
+from densevit.engine.training.saving import Saver
 
 
 def test_build_up_finds_the_papers_layout_from_its_findings():

@@ -12,10 +12,10 @@ from mmengine.dataset import DefaultSampler
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from densevit.data.repeated import RepeatedSampler
-from densevit.engine.batch_plan import BatchPlan
-from densevit.engine.loading import StepLoader
-from densevit.engine.order import SharedOrder
-from densevit.engine.workers import count_workers
+from densevit.engine.batches.batch_plan import BatchPlan
+from densevit.engine.batches.order import SharedOrder
+from densevit.engine.batches.step_loader import StepLoader
+from densevit.engine.batches.workers import count_workers
 
 plans = st.builds(BatchPlan, st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
 
@@ -107,5 +107,5 @@ def test_step_80000_reads_only_its_own_samples():
     ],
 )
 def test_workers_suit_the_host(monkeypatch, configured, passes, device, cores, expected):
-    monkeypatch.setattr("densevit.engine.workers.cores_per_process", lambda: cores)
+    monkeypatch.setattr("densevit.engine.batches.workers.cores_per_process", lambda: cores)
     assert count_workers(configured, passes, torch.device(device)) == expected

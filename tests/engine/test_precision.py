@@ -9,9 +9,9 @@ from tiny_runs import first_batches
 
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import set_pretrained
-from densevit.engine.device import autocast, choose_device, place, send
-from densevit.engine.loading import Batch
-from densevit.engine.precision import precision_for
+from densevit.engine.batches.step_loader import Batch
+from densevit.engine.hardware.device import autocast, choose_device, place, send
+from densevit.engine.hardware.precision import precision_for
 from densevit.engine.step import TrainStep
 from densevit.models.build import build_model
 

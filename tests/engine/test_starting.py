@@ -4,9 +4,9 @@ import pytest
 import torch
 from tiny_runs import names_in, newest, score, train
 
-from densevit.checkpoints.loading import under
+from densevit.checkpoints.filling import under
 from densevit.configure.loading import load_config
-from densevit.engine.starting import initialise
+from densevit.engine.training.starting import initialise
 from densevit.errors import UserError
 from densevit.models.build import build_model
 

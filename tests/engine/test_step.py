@@ -8,11 +8,11 @@ from tiny_runs import first_batches, history, names_in, train
 
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.loading import load_config
-from densevit.engine import headroom, monitor
-from densevit.engine.device import map_tensors, place
-from densevit.engine.loading import Batch
-from densevit.engine.readout import Readout
+from densevit.engine.batches.step_loader import Batch
+from densevit.engine.hardware.device import map_tensors, place
 from densevit.engine.step import TrainStep
+from densevit.engine.training import headroom, monitor
+from densevit.engine.training.readout import Readout
 from densevit.models.build import build_model
 
 ADAMW = dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.5, eps=1e-3), clip_grad=dict(max_norm=0.05))

@@ -6,8 +6,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_runs import assert_same_run, history, names_in, newest, train
 
-from densevit.engine import saving, work_folder
 from densevit.engine.evaluation import Evaluation
+from densevit.engine.training import saving, work_folder
 
 
 def test_a_run_leaves_curves_and_tensorboard_events(finished):

@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit import create_backbone
 from densevit.benchmark.memory import saved_activations
-from densevit.checkpoints.loading import load_backbone, load_model, load_start
+from densevit.checkpoints.filling import load_backbone, load_model, load_start
 from densevit.errors import UserError
 from densevit.layers.residual import Residual
 from densevit.models.backbones import catalogue

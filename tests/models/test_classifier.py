@@ -14,7 +14,7 @@ from tiny_classifiers import tiny_backbone
 from torch.nn import functional as F
 
 import densevit
-from densevit.checkpoints.loading import load_backbone, load_model, load_start
+from densevit.checkpoints.filling import load_backbone, load_model, load_start
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.errors import UserError
 from densevit.models.classification.distillation import Distillation

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.filling import load_model
 from densevit.configure.backbone_swap import swap_backbone
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in

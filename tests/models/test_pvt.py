@@ -7,7 +7,7 @@ from mmdet.models.backbones.pvt import pvt_convert
 from mmseg.models.backbones import PCPVT as MmsegPCPVT
 
 from densevit import PCPVT, PVT, PVTv2
-from densevit.checkpoints.loading import load_backbone
+from densevit.checkpoints.filling import load_backbone
 from densevit.checkpoints.renaming import rename
 from densevit.models.backbones import catalogue
 from densevit.ops import backend

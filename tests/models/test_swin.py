@@ -9,7 +9,7 @@ from mmseg.models.backbones import SwinTransformer as MmsegSwin
 from safetensors.torch import load_file
 
 from densevit import SwinTransformer, create_backbone
-from densevit.checkpoints.loading import load_backbone
+from densevit.checkpoints.filling import load_backbone
 from densevit.checkpoints.renaming import rename
 from densevit.errors import UserError
 from densevit.ops import backend

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.timing import time_alternately
-from densevit.engine.device import DTYPES
+from densevit.engine.hardware.device import DTYPES
 
 
 def matmul_ceiling(setting: Setting) -> float:

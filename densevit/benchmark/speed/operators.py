@@ -19,7 +19,7 @@ from densevit.benchmark.speed.kernel_calls import KERNELS
 from densevit.benchmark.speed.peers import STOCK
 from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.configure.loading import load_config
-from densevit.engine.device import DTYPES, autocast, send
+from densevit.engine.hardware.device import DTYPES, autocast, send
 from densevit.layers.sasa import SASA
 from densevit.ops import backend
 

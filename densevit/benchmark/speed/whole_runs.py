@@ -21,9 +21,9 @@ from densevit.benchmark.steps import our_step
 from densevit.configure.overrides import dicts_in, set_data_root, set_pretrained
 from densevit.configure.writing import write_config
 from densevit.data.scenes import write_scenes
-from densevit.engine.batch_plan import BatchPlan, plan_batch
-from densevit.engine.loading import StepLoader
-from densevit.engine.workers import count_workers, with_workers
+from densevit.engine.batches.batch_plan import BatchPlan, plan_batch
+from densevit.engine.batches.step_loader import StepLoader
+from densevit.engine.batches.workers import count_workers, with_workers
 
 PHOTO = (683, 512)  # a usual width and height in ADE20K
 

@@ -17,7 +17,7 @@ from densevit.layers.patches import pad_to_multiple
 from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.units import Unit, residual_units
-from densevit.layers.windows import join_windows, split_windows
+from densevit.layers.window_partition import join_windows, split_windows
 from densevit.models.backbones.base import Backbone
 from densevit.ops import backend
 from densevit.ops.attention import attention

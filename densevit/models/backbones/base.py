@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit import mmcv_ops
-from densevit.checkpoints.loading import fit, load_backbone, under
+from densevit.checkpoints.filling import fit, load_backbone, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.layers.recompute import recompute

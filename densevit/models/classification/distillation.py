@@ -8,7 +8,7 @@ from mmengine.model import revert_sync_batchnorm
 from torch import Tensor
 from torch.nn import functional as F
 
-from densevit.checkpoints.loading import load_model
+from densevit.checkpoints.filling import load_model
 from densevit.errors import UserError, unknown_name
 from densevit.models.classification.preprocessor import ClassPreprocessor
 from densevit.registry import MODELS

@@ -9,7 +9,7 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from densevit.checkpoints.loading import fit, under
+from densevit.checkpoints.filling import fit, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
 from densevit.models.detr.conversion import convert_detr

@@ -13,7 +13,7 @@ from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
 
 from densevit.errors import unknown_name
-from densevit.models.segmentation.windows import Windows, label_maps
+from densevit.models.segmentation.sliding_windows import Windows, label_maps
 from densevit.ops.resized_argmax import resized_logits
 from densevit.registry import MODELS
 

@@ -11,7 +11,7 @@ from torchvision.transforms.v2 import functional as transforms
 
 import densevit
 from densevit import cli
-from densevit.checkpoints.loading import load_model, load_start
+from densevit.checkpoints.filling import load_model, load_start
 from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
 from densevit.models.build import build_model

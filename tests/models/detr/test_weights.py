@@ -7,7 +7,7 @@ from mmengine.runner.checkpoint import load_state_dict
 from tiny_detr import batch, mmdet_detr, randomise, tiny_detr
 
 import densevit
-from densevit.checkpoints.loading import load_backbone, load_model, load_start
+from densevit.checkpoints.filling import load_backbone, load_model, load_start
 from densevit.errors import UserError
 from densevit.models.detr.conversion import COCO_ROWS
 

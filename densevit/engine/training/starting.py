@@ -10,7 +10,7 @@ from mmengine import ConfigDict
 from mmengine.logging import print_log
 from torch import nn
 
-from densevit.checkpoints.loading import load_start, under, without_indices
+from densevit.checkpoints.filling import load_start, under, without_indices
 from densevit.checkpoints.reading import State, read_checkpoint, weights_in
 from densevit.configure.overrides import is_pretrained
 from densevit.engine.console import warn

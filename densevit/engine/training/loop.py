@@ -12,14 +12,14 @@ from mmengine.logging import print_log
 from mmengine.runner import BaseLoop
 from mmengine.runner.utils import calc_dynamic_intervals
 
-from densevit.engine.batch_plan import require_count
-from densevit.engine.history import History, is_headline, scalars
-from densevit.engine.loading import Batch, StepLoader
-from densevit.engine.monitor import Monitor
+from densevit.engine.batches.batch_plan import require_count
+from densevit.engine.batches.step_loader import Batch, StepLoader
 from densevit.engine.progress import describe
-from densevit.engine.saving import Saver
 from densevit.engine.step import TrainStep
-from densevit.engine.stopping import StopRequest
+from densevit.engine.training.history import History, is_headline, scalars
+from densevit.engine.training.monitor import Monitor
+from densevit.engine.training.saving import Saver
+from densevit.engine.training.stopping import StopRequest
 from densevit.errors import UserError
 
 if TYPE_CHECKING:

@@ -12,18 +12,18 @@ from mmengine.logging import print_log
 
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.configure.loading import task_of
-from densevit.engine.batch_plan import BatchPlan, plan_batch, recipe_total
+from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
+from densevit.engine.batches.order import SharedOrder
+from densevit.engine.batches.step_loader import StepLoader
+from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.console import muted, warn
-from densevit.engine.headroom import batches_that_fit
-from densevit.engine.loading import StepLoader
-from densevit.engine.loop import TrainLoop
-from densevit.engine.order import SharedOrder
-from densevit.engine.precision import precision_for
-from densevit.engine.resuming import Resumption
+from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import Runner, building
-from densevit.engine.starting import initialise
 from densevit.engine.step import TrainStep
-from densevit.engine.workers import count_workers, with_workers
+from densevit.engine.training.headroom import batches_that_fit
+from densevit.engine.training.loop import TrainLoop
+from densevit.engine.training.resuming import Resumption
+from densevit.engine.training.starting import initialise
 from densevit.errors import UserError
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from densevit.inference.results import Detections, Mask, Segmentation
-from densevit.inference.windows import detect_in_windows, segment_in_windows, spans
+from densevit.inference.tiling import detect_in_windows, segment_in_windows, spans
 
 
 @given(st.integers(1, 3000), st.integers(32, 600), st.floats(0, 0.75))

@@ -8,14 +8,14 @@ from mmengine import Config
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.logging import print_log
 
+from densevit.checkpoints.filling import fit
 from densevit.checkpoints.format import check_classes, check_resumable
-from densevit.checkpoints.loading import fit
 from densevit.checkpoints.reading import locate, read_checkpoint
-from densevit.engine.batch_plan import BatchPlan
+from densevit.engine.batches.batch_plan import BatchPlan
 from densevit.engine.console import warn
-from densevit.engine.loop import TrainLoop
-from densevit.engine.optimizer import load_optimizer_state
-from densevit.engine.work_folder import WorkFolder
+from densevit.engine.training.loop import TrainLoop
+from densevit.engine.training.optimizer import load_optimizer_state
+from densevit.engine.training.work_folder import WorkFolder
 from densevit.errors import UserError
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from densevit.engine.device import choose_device
+from densevit.engine.hardware.device import choose_device
 from densevit.errors import UserError
 
 # Each launcher's names for the rank, the number of processes and the rank on this machine.

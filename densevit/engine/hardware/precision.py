@@ -6,7 +6,7 @@ from mmengine.logging import print_log
 from torch import nn
 
 from densevit.engine.console import warn
-from densevit.engine.device import choose_precision
+from densevit.engine.hardware.device import choose_precision
 
 # These hold anchors, RoIs or sampling points in the features' type, and near x = 1000 bf16 has steps of 4.
 _ROUNDING_BOXES = (

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from densevit.engine.distributed import cores_per_process
+from densevit.engine.hardware.distributed import cores_per_process
 
 MOST_WORKERS = 16
 

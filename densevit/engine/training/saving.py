@@ -11,11 +11,11 @@ from densevit.checkpoints.format import write_checkpoint
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import read_checkpoint
 from densevit.engine.console import warn
-from densevit.engine.optimizer import optimizer_state
+from densevit.engine.training.optimizer import optimizer_state
 from densevit.errors import unknown_name
 
 if TYPE_CHECKING:
-    from densevit.engine.loop import TrainLoop
+    from densevit.engine.training.loop import TrainLoop
 
 # However long the config's interval, a kill loses no more seconds of work than this.
 LONGEST_UNSAVED = 30 * 60

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, distributed
 
 from densevit.engine.console import log_to_file, warn
-from densevit.engine.history import scalars
 from densevit.engine.progress import LONGEST_SILENCE, Means, Pace, describe
-from densevit.engine.readout import Readout
+from densevit.engine.training.history import scalars
+from densevit.engine.training.readout import Readout
 from densevit.errors import UserError
 
 if TYPE_CHECKING:
-    from densevit.engine.loop import TrainLoop
+    from densevit.engine.training.loop import TrainLoop
 
 # fp16 may rightly skip 16 steps in a row at the start, while its loss scale falls from 2^16.
 MOST_SKIPS = 20

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from densevit.engine.batch_plan import BatchPlan
+from densevit.engine.batches.batch_plan import BatchPlan
 
 # What a seed is for, so that no two uses share one.
 ORDER, SAMPLE, PASS = range(3)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from densevit.engine.batch_plan import BatchPlan
-from densevit.engine.device import map_tensors
-from densevit.engine.order import PASS, SAMPLE, order_for, reseed, seed_for
-from densevit.engine.workers import opened
+from densevit.engine.batches.batch_plan import BatchPlan
+from densevit.engine.batches.order import PASS, SAMPLE, order_for, reseed, seed_for
+from densevit.engine.batches.workers import opened
+from densevit.engine.hardware.device import map_tensors
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Which samples a step sees, and the workers that load them."""
