@@ -10,7 +10,7 @@ from torch import nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import Loss, Result, Score, working_copy
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def fit_and_error(
     losses, sizes = zip(*((loss(model, batch).item(), size(batch)) for batch in batches), strict=True)
     result: Result = dict(training_loss=fmean(losses, sizes), test_error=100 - score(model))
     if corrupted:
-        scores = {name: scored(model) for name, scored in paced(corrupted.items(), "corruption")}
+        scores = {name: scored(model) for name, scored in Progress(corrupted.items(), "corruption")}
         result.update(corrupted=scores, robustness=fmean(scores.values()))
     return result
 

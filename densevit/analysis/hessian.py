@@ -1,22 +1,19 @@
 """The Hessian's eigenvalues of largest magnitude, pooled over mini-batches."""
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import count
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from mmengine.logging import print_log
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from densevit.analysis import plotting
 from densevit.analysis.common import Loss, NotApplicable, Result, trainable, working_copy
-from densevit.engine.progress import Pace
-from densevit.inference.pacing import SECONDS_BETWEEN_LINES
+from densevit.console import Progress
 from densevit.ops import backend
 
 LANCZOS_VECTORS, RESTARTS = 20, 30
@@ -92,15 +89,13 @@ def _lanczos(
     vectors = min(max(LANCZOS_VECTORS, 2 * top + 1), size, (2**31 - 1) // size)
     if vectors <= top:
         raise NotApplicable(f"scipy's Lanczos cannot find {top} eigenvalues among {size:,} weights.")
-    pace, calls = Pace(0, 0), count(1)
+    progress = Progress(None, "Hessian product")
 
     def multiply(vector: np.ndarray) -> np.ndarray:
-        result, done = product(torch.from_numpy(vector).to(like).flatten()), next(calls)
+        result = product(torch.from_numpy(vector).to(like).flatten())
         if not result.isfinite().all():
             raise NotApplicable("The model's second derivatives are not finite.")
-        if pace.is_silent_for(SECONDS_BETWEEN_LINES):
-            print_log(f"{done} Hessian products in this batch", "current")
-            pace.mark()
+        progress.update()
         return result.cpu().numpy()
 
     start = torch.randn(size, dtype=like.dtype, generator=torch.Generator().manual_seed(0)).numpy()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import Loss, NotApplicable, Result, squared_norm, trainable, working_copy
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 
 _TABLE = re.compile(r"(pos_embed|rel_pos|relative_)[^.]*$")
 
@@ -43,7 +43,7 @@ def loss_landscape(
     ]
     steps = np.linspace(-1, 1, points).tolist()
     losses, norms = np.empty((2, points, points))
-    for i, j in paced(list(product(range(points), repeat=2)), "landscape point"):
+    for i, j in Progress(list(product(range(points), repeat=2)), "landscape point"):
         for weight, origin, first, second in planes:
             weight.copy_(origin).add_(first, alpha=steps[i]).add_(second, alpha=steps[j])
         losses[i, j] = fmean(_finite_or_nan(loss, model, batch) for batch in batches)

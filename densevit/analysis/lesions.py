@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result, Score, units_of, working_copy
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 
 
 def lesions(model: nn.Module, score: Score, whole_branches: bool = False) -> Result:
@@ -29,7 +29,7 @@ def lesions(model: nn.Module, score: Score, whole_branches: bool = False) -> Res
     if not removals:
         raise NotApplicable("No unit of the model can be removed this way.")
     clean, rows = score(model), []
-    for unit, removal in paced(removals.items(), "lesion"):
+    for unit, removal in Progress(removals.items(), "lesion"):
         with removal(unit):
             rows.append(dict(units[unit], change=score(model) - clean))
     return dict(clean=clean, units=rows)

@@ -21,7 +21,7 @@ from densevit.configure.loading import load_config, shipped_configs
 from densevit.configure.overrides import set_data_root
 from densevit.data.discovery.mask_layout import find_mask_splits
 from densevit.data.images import list_images
-from densevit.engine.hardware.device import place
+from densevit.engine.hardware.device import to_device
 from densevit.engine.runner import building
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
@@ -70,7 +70,7 @@ def load_subject(
             model, test_set, unscored = _bare(name, weights, config, options or {})
         else:
             model, test_set, unscored = *_configured(weights, config), None
-    model = place(model, torch.device(device)).eval()
+    model = to_device(model, torch.device(device)).eval()
     return Subject(text, config, weights, model, test_set, unscored, **sampling)
 
 

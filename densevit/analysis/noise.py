@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import Result, Score, working_copy
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 
 FREQUENCIES = tuple(tenths / 10 for tenths in range(1, 10))  # in units of pi
 HALF_WIDTH = 0.2  # of a band, in radians per pixel
@@ -30,7 +30,7 @@ def noise_robustness(
     """
     model = working_copy(model)
     clean, changes = score(model), []
-    for frequency in paced(frequencies, "noise band"):
+    for frequency in Progress(frequencies, "noise band"):
         hook = partial(_add_noise, frequency * math.pi, strength, torch.Generator().manual_seed(seed))
         with model.register_forward_pre_hook(hook, with_kwargs=True):
             changes.append(score(model) - clean)

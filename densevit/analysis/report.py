@@ -17,7 +17,8 @@ from densevit.analysis.common import Result
 from densevit.analysis.plotting import NAME_WIDTH
 from densevit.analysis.study import Study
 from densevit.checkpoints.format import replacing
-from densevit.data.captions import caption, printable, quiet_fonts
+from densevit.console import printable
+from densevit.data.captions import caption, quiet_fonts
 
 DPI = 130
 FIGURES = {

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mmengine.logging import print_log
-
 from densevit.analysis.attention import attention_maps
 from densevit.analysis.catalogue import ANALYSES
 from densevit.analysis.cka import CKA, Alignment
@@ -23,8 +21,7 @@ from densevit.analysis.noise import noise_robustness
 from densevit.analysis.subject import Subject
 from densevit.analysis.trajectory import checkpoints_beside, trajectory
 from densevit.analysis.variance import Variance
-from densevit.data.captions import printable
-from densevit.inference.pacing import paced
+from densevit.console import Progress, printable, say
 
 METERS: dict[str, Callable[[], Any]] = {"fourier": Fourier, "variance": Variance, "cka": CKA}
 
@@ -49,7 +46,7 @@ class Study:
         for name in ANALYSES:
             for subject in self.subjects if name in names and name not in METERS else []:
                 if not ANALYSES[name].quick:
-                    print_log(f"{name}: {printable(subject.name)}", "current")
+                    say(f"{name}: {printable(subject.name)}")
                 with self._skipping(subject, name):
                     self._keep(subject, name, getattr(self, f"_{name}")(subject))
 
@@ -70,7 +67,7 @@ class Study:
         files = {index: _files(self.subjects[index], groups[index]) for index in taps}
         first = min(taps, default=0)
         between = {i: Alignment() for i in taps if "cka" in names and i != first and files[i] == files[first]}
-        for step in paced(range(max(map(len, groups.values()), default=0)), "feature batch"):
+        for step in Progress(range(max(map(len, groups.values()), default=0)), "feature batch"):
             for index, tap in taps.items():
                 if step < len(groups[index]):
                     tap.feed(self.subjects[index].squares(groups[index][step]), list(meters[index].values()))
@@ -108,7 +105,7 @@ class Study:
         return trajectory(subject.model, checkpoints_beside(subject.weights))
 
     def _hessian(self, subject: Subject) -> Result:
-        batches = paced(subject.training_batches(self.batches), "Hessian batch")
+        batches = Progress(subject.training_batches(self.batches), "Hessian batch")
         result = hessian_spectrum(subject.model, subject.loss, batches, self._decay(subject))
         return dict(result, note=_stand_in(subject))
 

@@ -20,11 +20,11 @@ from densevit.analysis.common import NotApplicable
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
 from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.console import Progress
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
-from densevit.engine.console import muted
+from densevit.engine.logs import muted
 from densevit.engine.runner import building
 from densevit.errors import UserError
-from densevit.inference.pacing import paced
 
 
 class Usual(NamedTuple):
@@ -132,7 +132,7 @@ class Subject:
         indices = self.chosen if dataset is None else self._choose(dataset)
         dataset, ids = self.test_set if dataset is None else dataset, []
         step = self.step if self.task == "classification" else 1  # padding would change the score
-        for start in paced(range(0, len(indices), step), "scored batch"):
+        for start in Progress(range(0, len(indices), step), "scored batch"):
             data = pseudo_collate([dataset[index] for index in indices[start : start + step]])
             outputs = model.test_step(data)
             self._evaluator.process(outputs, data)

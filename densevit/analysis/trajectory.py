@@ -12,7 +12,7 @@ from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result, squared_norm
 from densevit.checkpoints.filling import fit
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 
 KEEP_ALL = "Train with --cfg-options default_hooks.checkpoint.max_keep_ckpts=-1 and a short interval."
 
@@ -28,7 +28,7 @@ def trajectory(model: nn.Module, checkpoints: Sequence[Source]) -> Result:
     if not (start := math.sqrt(squared_norm(first.values()))):
         raise NotApplicable("The first checkpoint has the same weights as the last.")
     radii, angles = [], []
-    for source in paced(checkpoints, "checkpoint"):
+    for source in Progress(checkpoints, "checkpoint"):
         now = offset(source)
         length = math.sqrt(squared_norm(now.values()))
         along = sum((now[name] * first[name]).sum().item() for name in first)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from densevit.engine.console import quiet_logger
+from densevit.engine.logs import quiet_logger
 from densevit.ops import backend
 
 

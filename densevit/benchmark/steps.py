@@ -15,13 +15,13 @@ from densevit.configure.loading import task_of
 from densevit.engine.batches.step_loader import Batch
 from densevit.engine.compilation import compile_model
 from densevit.engine.graphs import replay_as_graphs
-from densevit.engine.hardware.device import autocast, place, send
+from densevit.engine.hardware.device import autocast, send, to_device
 from densevit.engine.step import TrainStep
 
 
 def our_step(model: BaseModel, config: Config, batch: dict, setting: Setting, training: bool) -> Side:
     """From a batch on the host to updated weights, or to predictions on the device."""
-    place(model, setting.device).train(training)
+    to_device(model, setting.device).train(training)
     task = task_of(config)
     varying_sizes = task == "detection" or (task == "segmentation" and not training)
     compiled = compile_ours(model, setting, varying_sizes, training, graphs=task != "detection")

@@ -1,11 +1,11 @@
-"""Figures as text: units, Markdown tables, and the table of `densevit benchmark`."""
+"""Figures as text: their units, and the table of `densevit benchmark`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from densevit.benchmark.measurement import Figures
 from densevit.benchmark.timing import Timing
-from densevit.data.captions import printable
+from densevit.console import table
 
 
 def _mebibytes(size: int) -> str:
@@ -22,14 +22,6 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "peak_memory": ("peak memory", _mebibytes),
     "working_memory": ("working memory", _mebibytes),
 }
-
-
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the heading. Columns line up, so it also reads well in a terminal."""
-    cells = [[printable(cell).replace("|", r"\|").replace("<", r"\<") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
 def conditions(setting: Figures) -> str:
@@ -55,7 +47,7 @@ def benchmark_table(results: Sequence[Figures], peer: str | None) -> str:
                 rows.append(
                     ["ours over the peer's", agreement, *_ratios(sides["ours"], sides["peer"]), *blanks]
                 )
-    return markdown(rows)
+    return table(rows)
 
 
 def _cells(side: Figures) -> list[str]:

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mmengine.logging import print_log
 from torch import nn
 
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
+from densevit.console import say
 from densevit.errors import UserError
 
 
@@ -121,12 +121,12 @@ def load_start(model: nn.Module, source: Source) -> None:
     ]
     if result.fault(may_differ=class_layers):
         _fill_backbone(model.get_submodule("backbone"), state, source)
-        print_log("The file does not hold the rest of this model, which starts new.", "current")
+        say("The file does not hold the rest of this model, which starts new.")
         return
     _apply(model, result, source, "the model")
     if class_layers:
         layers = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in class_layers))
-        print_log(f"The file is for other classes, so only the class layers are new: {layers}.", "current")
+        say(f"The file is for other classes, so only the class layers are new: {layers}.")
 
 
 def _fill_backbone(backbone: nn.Module, state: State, source: Source) -> None:
@@ -153,10 +153,9 @@ def _backbone_prefixes(backbone: nn.Module, state: State) -> list[str]:
 def _apply(module: nn.Module, result: Fit, source: Source, name: str) -> None:
     module.load_state_dict(result.state())
     filled = len(result.filled)
-    print_log(
+    say(
         f"Loaded {filled} tensors of {name} from {source} "
-        f"({len(result.own) - filled} new, {len(result.unused)} in the file unused).",
-        "current",
+        f"({len(result.own) - filled} new, {len(result.unused)} in the file unused)."
     )
 
 

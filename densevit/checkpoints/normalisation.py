@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.logging import print_log
 from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
 from densevit.checkpoints.reading import Source
+from densevit.console import say
 
 Normalisation = dict[str, list[float]]  # the "mean" and "std" of RGB pixels from 0 to 255
 
@@ -36,7 +36,7 @@ def adopt_normalisation(model: nn.Module, source: Source, checkpoint: Mapping[st
             preprocessor.mean.copy_(wanted[0].view_as(preprocessor.mean))
             preprocessor.std.copy_(wanted[1].view_as(preprocessor.std))
             mean, std = ([round(value, 2) for value in stated[key]] for key in ("mean", "std"))
-            print_log(f"Normalising by mean {mean} and std {std}, as {source} expects.", "current")
+            say(f"Normalising by mean {mean} and std {std}, as {source} expects.")
 
 
 def _read(preprocessor: Any) -> Normalisation:

@@ -61,7 +61,7 @@ def run(args: Namespace) -> None:
     from densevit.analysis.loading import load_subject, split_model
     from densevit.analysis.report import write_report
     from densevit.analysis.study import Study
-    from densevit.engine.console import quiet_logger, warnings_logged
+    from densevit.engine.logs import quiet_logger, warnings_logged
 
     quiet_logger("densevit")
     models = list(dict.fromkeys(args.models))

@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     if args.size and not all(32 <= side <= 8192 for side in args.size):
         raise UserError("--size takes a height and a width from 32 to 8192.")
 
-    from densevit.engine.console import quiet_logger, warnings_logged
+    from densevit.engine.logs import quiet_logger, warnings_logged
     from densevit.inference.export import export
     from densevit.inference.export_loading import load_network
 

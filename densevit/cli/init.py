@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
     from densevit.configure.for_data import adapt_to_data
     from densevit.configure.loading import load_config
     from densevit.configure.writing import check_new, write_config
-    from densevit.data.captions import printable
+    from densevit.console import printable
     from densevit.data.findings import Findings, describe
 
     check_new(args.out)

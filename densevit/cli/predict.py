@@ -43,7 +43,7 @@ def run(args: Namespace) -> None:
     config = config_from(args)
     prepare_device(args)
 
-    from densevit.engine.console import quiet_logger, warnings_logged
+    from densevit.engine.logs import quiet_logger, warnings_logged
     from densevit.inference.folders import predict_files
     from densevit.inference.outputs import plan
     from densevit.inference.predictor import Predictor

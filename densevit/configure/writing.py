@@ -11,7 +11,7 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.data.captions import printable
+from densevit.console import printable
 from densevit.errors import UserError
 
 _WIDTH = 110

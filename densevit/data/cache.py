@@ -13,9 +13,8 @@ from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from rich.console import Console
-from rich.progress import track
 
+from densevit.console import Progress
 from densevit.errors import UserError
 
 Stamp = tuple[int, int, int]
@@ -89,18 +88,12 @@ def inspect_files(kind: str, folder: str, paths: Sequence[str], inspect: Callabl
         if not stale:
             return known
         chunks = [stale[start : start + _CHUNK] for start in range(0, len(stale), _CHUNK)]
-        console = Console(stderr=True)
         known = dict(known)
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-            for found in track(
-                pool.map(attempt, chunks),
-                f"Reading {kind}",
-                total=len(chunks),
-                console=console,
-                transient=True,
-                disable=not console.is_terminal,
-            ):
+            progress = Progress(None, f"Reading {kind}", total=len(stale))
+            for chunk, found in zip(chunks, pool.map(attempt, chunks), strict=True):
                 known.update(found)
+                progress.update(len(chunk))
         return known
 
     known = remembered(kind, folder, refresh)

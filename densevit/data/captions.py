@@ -1,15 +1,10 @@
-"""Users' names in figures and terminals."""
+"""Users' names in figures."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+from densevit.console import printable
 
 
 def caption(name: str, width: int = 28) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import torch
-from rich.progress import track
 
+from densevit.console import Progress
 from densevit.errors import UserError
 
 
@@ -121,5 +121,5 @@ def _unpack(path: Path, parts: Sequence[str], folder: Path) -> None:
     prefixes = tuple(f"{part}/" for part in parts)
     with ZipFile(path) as archive:
         wanted = [name for name in archive.namelist() if f"{name}/".startswith(prefixes)]
-        for name in track(wanted, f"Unpacking {path.name}"):
+        for name in Progress(wanted, f"Unpacking {path.name}"):
             archive.extract(name, folder)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from densevit.data.captions import printable
+from densevit.console import printable
 from densevit.errors import UserError
 
 

@@ -5,17 +5,16 @@ would. A block is a module made of `Residual`s. Any other module takes part by n
 tensor-out methods in a class attribute, `compiled_methods`.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
 import torch
-from mmengine.logging import print_log
 from torch import nn
 from torch._dynamo.exc import ShortenTraceback
 
+from densevit.console import warn
 from densevit.layers.residual import Residual
 
 # All stages share one `forward`, so torch's limit of 8 versions is too low. Past this one, a new size runs
@@ -101,4 +100,4 @@ def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
 
 def _warn(message: str, error: Exception) -> None:
     cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-    print_log(f"{message}: {cause}", "current", logging.WARNING)
+    warn(f"{message}: {cause}")

@@ -7,8 +7,8 @@ from mmengine.runner import BaseLoop
 
 from densevit.engine.batches.step_loader import Batch
 from densevit.engine.batches.workers import count_workers, opened, with_workers
-from densevit.engine.console import muted, unfiltered
 from densevit.engine.hardware.device import autocast, send
+from densevit.engine.logs import muted, unfiltered
 from densevit.engine.progress import Pace
 
 if TYPE_CHECKING:

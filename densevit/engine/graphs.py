@@ -1,13 +1,12 @@
 """Replays the fixed-size parts of a step as CUDA graphs, through `torch.compile`'s own capture."""
 
-import logging
 from typing import Any
 
 import torch
-from mmengine.logging import print_log
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from densevit.console import warn
 from densevit.engine.compilation import can_compile, compile_method, compiled_parts
 from densevit.models.backbones.base import Backbone
 
@@ -19,7 +18,7 @@ def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
     compiled and recorded afresh, and keeps its own memory.
     """
     if not next(model.parameters()).is_cuda:
-        print_log("CUDA graphs need a CUDA device, so the model runs eagerly.", "current", logging.WARNING)
+        warn("CUDA graphs need a CUDA device, so the model runs eagerly.")
         return False
     if not can_compile("cuda"):
         return False

@@ -7,11 +7,11 @@ from typing import Any
 
 from mmengine import Config
 from mmengine.dist import is_main_process
-from mmengine.logging import print_log
 
 from densevit.checkpoints.format import replacing
 from densevit.configure.loading import task_of
 from densevit.configure.writing import config_text
+from densevit.console import say
 from densevit.engine import runs
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.errors import UserError
@@ -55,16 +55,14 @@ def search_layout(config: Config, *run_options: str) -> Layout:
             _write_record(path, record)  # first of all, so that a half-trained candidate has its config
             record["top1"][name] = _train(config, layout, path.with_name(name), run_options)
             _write_record(path, record)
-        print_log(f"Layout {name}: top-1 {record['top1'][name]:.2f}", "current")
+        say(f"Layout {name}: top-1 {record['top1'][name]:.2f}")
         return record["top1"][name]
 
     options = (config.get("env_cfg") or {}).get("dist_cfg", {})
     with process_group(config.get("launcher") or find_launcher(), (*run_options, "auto")[0], options):
         best = build_up([len(word) for word in words], score)
         _write_record(path, dict(record, best=best))
-    print_log(
-        f"The best is model.backbone.layout={best}, trained in {path.with_name('-'.join(best))}", "current"
-    )
+    say(f"The best is model.backbone.layout={best}, trained in {path.with_name('-'.join(best))}")
     return best
 
 

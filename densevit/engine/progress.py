@@ -5,7 +5,7 @@ from collections import defaultdict
 from datetime import timedelta
 from statistics import fmean
 
-from mmengine.logging import print_log
+from densevit.console import say
 
 # However slow the steps and however long the log interval, a line appears this often.
 LONGEST_SILENCE = 60
@@ -38,7 +38,7 @@ class Pace:
         recent = (now - self.marked_at) / (self.done - self.marked)
         average = (now - self.first_ended) / later if later else recent
         left = timedelta(seconds=round(average * (self.total - self.done)))
-        print_log(f"{unit} {self.done}/{self.total}  {details}{recent:.2f} s each  {left} left", "current")
+        say(f"{unit} {self.done}/{self.total}  {details}{recent:.2f} s each  {left} left")
         self.mark()
 
 

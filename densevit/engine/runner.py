@@ -16,11 +16,12 @@ from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, re
 from torch import nn
 
 from densevit.configure.writing import config_text
+from densevit.console import log_to_file, warn
 from densevit.engine.compilation import compile_model
-from densevit.engine.console import log_to_file, muted, quiet_logger, unique, warn
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.graphs import replay_as_graphs
-from densevit.engine.hardware.device import place
+from densevit.engine.hardware.device import to_device
+from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.training.work_folder import WorkFolder
 from densevit.errors import UserError
 
@@ -90,7 +91,7 @@ class Runner(mmengine.runner.Runner):
             model = revert_sync_batchnorm(model)
         elif self.cfg.get("sync_bn"):
             model = convert_sync_batchnorm(model, self.cfg.sync_bn)
-        return place(model, self.device)
+        return to_device(model, self.device)
 
     def distribute(self) -> None:
         """Wraps the model in DDP, which gives every process the weights of rank 0."""

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from mmengine import Config
 from mmengine.dist import all_gather_object, barrier, is_main_process
-from mmengine.logging import print_log
 from mmengine.model import BaseTTAModel
 
 from densevit.checkpoints.filling import load_model
@@ -20,9 +19,10 @@ from densevit.checkpoints.format import check_classes, plain, replacing
 from densevit.checkpoints.reading import Source
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
-from densevit.engine.console import log_to_file, quiet_logger, warnings_logged
+from densevit.console import log_to_file, say
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
+from densevit.engine.logs import quiet_logger, warnings_logged
 from densevit.engine.runner import Runner
 from densevit.engine.training.history import scalars
 from densevit.engine.training.resuming import Resumption
@@ -46,9 +46,9 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
                 )
             trainer = Trainer(config, chosen, precision, compilation, resumed)
             for note in notes:
-                print_log(note, "current")
+                say(note)
             trainer.train()
-        print_log(f"Finished. The last checkpoint is {trainer.last_checkpoint}", "current")
+        say(f"Finished. The last checkpoint is {trainer.last_checkpoint}")
         return trainer.last_checkpoint
 
 
@@ -61,7 +61,7 @@ def test(
         notes = check_config(config, ["test"])
         runner = Runner(config, chosen)
         for note in notes:
-            print_log(note, "current")
+            say(note)
         model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
         checkpoint = load_model(model, weights)
         precision = precision_for(model, config, precision, chosen, training=False)
@@ -79,8 +79,8 @@ def test(
             with replacing(path) as file:
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
         for name, score in scalars(metrics).items():
-            print_log(f"{name:24} {score:.4g}", "current")
-        print_log(f"Wrote {path}", "current")
+            say(f"{name:24} {score:.4g}")
+        say(f"Wrote {path}")
         return metrics
 
 

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.evaluator import BaseMetric
-from mmengine.logging import print_log
-from terminaltables import AsciiTable
 
-from densevit.data.captions import printable
+from densevit.console import say, table
 from densevit.data.coco_file import CocoFile, CocoImage, read_coco
 from densevit.errors import UserError, unknown_name
 from densevit.evaluation.coco_scores import CocoScores, ScoredImage, count_confusions, score
@@ -112,7 +110,7 @@ class CocoMetric(BaseMetric):
             overall = scores.average_precisions() | scores.average_recalls()
             figures |= {f"{kind}_{name}": value for name, value in overall.items()}
             by_class = _by_class(scores, classes)
-            print_log(_table(kind, [*by_class, ("all", scores.average_precisions())]), "current")
+            say(_table(kind, [*by_class, ("all", scores.average_precisions())]))
             if self.classwise:
                 figures |= {f"{name}_precision": row["mAP"] for name, row in by_class}
         if self.confusion_matrix and not self.format_only:
@@ -159,7 +157,7 @@ class CocoMetric(BaseMetric):
         path = Path(f"{self.outfile_prefix}.{kind}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(entries))
-        print_log(f"Wrote {len(entries)} detections to {path}", "current")
+        say(f"Wrote {len(entries)} detections to {path}")
 
 
 def _encoded(predicted: Mapping[str, Any], size: tuple[int, int]) -> list[dict[str, Any]]:
@@ -187,8 +185,5 @@ def _by_class(scores: CocoScores, classes: Sequence[str]) -> list[tuple[str, dic
 
 
 def _table(kind: str, rows: Sequence[tuple[str, dict[str, float]]]) -> str:
-    cells = [
-        [printable(name), *(f"{value:.3f}" if value > -1 else "-" for value in row.values())]
-        for name, row in rows
-    ]
-    return f"{kind} AP by class:\n{AsciiTable([['class', *rows[0][1]], *cells]).table}"
+    cells = [[name, *(f"{value:.3f}" if value > -1 else "-" for value in row.values())] for name, row in rows]
+    return f"{kind} AP by class:\n{table([['class', *rows[0][1]], *cells], numeric=True)}"

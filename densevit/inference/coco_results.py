@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.logging import print_log
 
+from densevit.console import say
 from densevit.data.coco_file import CocoFile, read_coco
 from densevit.data.pairing import endings
 from densevit.data.text import composed
@@ -79,9 +79,7 @@ def _image_ids(paths: Sequence[Path], file: CocoFile | None) -> list[Id]:
     ids = [next((listed[end] for end in endings(path.absolute()) if end in listed), None) for path in paths]
     if file:
         known = len(ids) - ids.count(None)
-        print_log(
-            f"Ids follow the config's annotation file, which lists {known} of {len(ids)} images.", "current"
-        )
+        say(f"Ids follow the config's annotation file, which lists {known} of {len(ids)} images.")
     for index, path in enumerate(paths):
         if ids[index] is None and path.stem.isdecimal() and int(path.stem) not in reserved:
             ids[index] = int(path.stem)

@@ -3,14 +3,10 @@
 from pathlib import Path
 
 from mmengine import Config
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from densevit.configure.checks import Split, survey_config
 from densevit.configure.overrides import datasets_in
-from densevit.data.captions import printable
+from densevit.console import table
 from densevit.data.findings import describe
 from densevit.errors import UserError
 from densevit.inference.sample_sheet import draw_samples
@@ -30,7 +26,7 @@ def report_data(config: Config, folder: Path) -> None:
             "check reads densevit's own data sets, and this config uses none. "
             "`densevit init CONFIG --data-root DIR --out FILE` writes one that does."
         )
-    Console(highlight=False).print(_class_table(splits))
+    print(_class_table(splits))
     for split in splits:
         print(f"{split.name}: {len(split.survey.samples):,} images")
     kinds = (("note", findings.notes), ("fault", findings.faults))
@@ -59,14 +55,9 @@ def report_data(config: Config, folder: Path) -> None:
     )
 
 
-def _class_table(splits: list[Split]) -> Table:
-    table = Table("class", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    columns = []
+def _class_table(splits: list[Split]) -> str:
+    columns = [["class", *splits[0].dataset.classes]]
     for split in splits:
         for unit, counts in {split.dataset.unit: split.survey.amounts, "images": split.survey.images}.items():
-            table.add_column(f"{split.name}\n{unit}", justify="right", no_wrap=True)
-            columns.append(counts)
-    for label, name in enumerate(splits[0].dataset.classes):
-        table.add_row(Text(printable(name)), *(f"{counts[label]:,}" for counts in columns))
-    return table
+            columns.append([f"{split.name} {unit}", *(f"{counts[n]:,}" for n in range(len(columns[0]) - 1))])
+    return table(list(zip(*columns, strict=True)), numeric=True)

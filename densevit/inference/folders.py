@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from densevit.data.captions import printable
+from densevit.console import Progress, printable
 from densevit.data.images import read_image
 from densevit.errors import UserError
 from densevit.inference.coco_results import CocoResults
 from densevit.inference.outputs import CLASSES, LABELS, OVERLAYS, RESULTS, Job, claim, json_list
-from densevit.inference.pacing import paced
 from densevit.inference.predictor import Predictor
 from densevit.inference.results import Detections, Segmentation
 
@@ -34,7 +33,7 @@ def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_scor
 
     def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
         readings = _ahead(read_image, ([job.path] for job in jobs), threads)
-        for job, read in zip(paced(jobs, "image"), readings, strict=True):
+        for job, read in zip(Progress(jobs, "image"), readings, strict=True):
             culprit = ""  # the reader's messages name the file already
             try:
                 pixels = read()

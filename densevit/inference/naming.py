@@ -1,16 +1,15 @@
 """Finds what a model's labels stand for."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mmengine import Config
-from mmengine.logging import print_log
 from mmengine.registry import DATASETS
 
 from densevit.checkpoints.format import class_names
 from densevit.configure.parts import class_heads
+from densevit.console import warn
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
 from densevit.inference.drawing import Colour
@@ -41,7 +40,7 @@ def find_naming(count: int, dataset: Mapping[str, Any], checkpoint: Mapping[str,
         names = next((option for option in options if count in (0, len(option))), ())
         if not names:
             message = f"Neither the weights nor the config name the {count} classes, so they go by number."
-            print_log(message, "current", logging.WARNING)
+            warn(message)
     classes = (*map(str, [names] if isinstance(names, str) else names),)
     classes += tuple(map(str, range(len(classes), count)))
     palette = known.get("palette")

@@ -19,7 +19,7 @@ from densevit.checkpoints.reading import Source
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import datasets_in
 from densevit.engine.compilation import compile_model
-from densevit.engine.hardware.device import autocast, choose_device, place
+from densevit.engine.hardware.device import autocast, choose_device, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import building
 from densevit.errors import UserError
@@ -78,7 +78,7 @@ class Predictor:
                 count_classes(self.config, model), self.dataset, load_model(model, weights)
             )
         self.precision = precision_for(model, self.config, precision, self.device, training=False)
-        self.model = place(model, self.device).eval()
+        self.model = to_device(model, self.device).eval()
         if compile:
             compile_model(self.model, varying_sizes=self.task != "classification", training=False)
 

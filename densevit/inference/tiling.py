@@ -1,6 +1,6 @@
 """Predicts a large image in overlapping windows, each of which the model sees as an image of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from densevit.inference.pacing import paced
+from densevit.console import Progress
 from densevit.inference.results import Detections, Segmentation
 
 SAME_OBJECT_IOU = 0.5
@@ -39,9 +39,9 @@ def spans(length: int, window: int, overlap: int) -> list[Span]:
     ]
 
 
-def _windows(pixels: np.ndarray, window: int, overlap: int) -> Iterator[tuple[Span, Span]]:
+def _windows(pixels: np.ndarray, window: int, overlap: int) -> Iterable[tuple[Span, Span]]:
     down, across = (spans(length, window, overlap) for length in pixels.shape[:2])
-    return paced(list(product(down, across)), "window")
+    return Progress(list(product(down, across)), "window")
 
 
 def segment_in_windows(

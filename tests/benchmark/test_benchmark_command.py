@@ -14,10 +14,10 @@ from densevit.benchmark.inputs import random_batch
 from densevit.benchmark.models import output_error, random_model
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
-from densevit.benchmark.tables import markdown
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
 from densevit.configure.writing import write_config
+from densevit.console import table
 from densevit.data.scenes import CLASSES
 from densevit.models.build import build_model
 
@@ -145,4 +145,4 @@ def test_a_batch_that_the_peer_cannot_take_is_named(upernet, stock, tmp_path):
 
 
 def test_names_stay_inside_their_cells():
-    assert markdown([["name"], ["a|b\n<i>"]]).splitlines()[2] == r"| a\|b\n\<i> |"
+    assert table([["name"], ["a|b\n<i>"]]).splitlines()[2] == r"| a\|b\n\<i> |"

@@ -61,7 +61,7 @@ def test_an_interruption_leaves_no_part_and_needs_no_second_download(archive, se
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(module, "track", interrupted)
+        patch.setattr(module, "Progress", interrupted)
         download([archive], out)
     assert list(contents(out)) == ["set.zip"]
     served.unlink()

@@ -13,8 +13,8 @@ from densevit.benchmark.models import random_model
 from densevit.configure.loading import load_config
 from densevit.engine import compilation
 from densevit.engine.compilation import can_compile, compile_model, compiled_parts
-from densevit.engine.console import quiet_logger
 from densevit.engine.graphs import replay_as_graphs, replayed_parts
+from densevit.engine.logs import quiet_logger
 from densevit.engine.step import TrainStep
 from densevit.layers.mlp import MLP
 from densevit.layers.residual import TransformerBlock

@@ -10,7 +10,7 @@ from tiny_runs import first_batches
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import set_pretrained
 from densevit.engine.batches.step_loader import Batch
-from densevit.engine.hardware.device import autocast, choose_device, place, send
+from densevit.engine.hardware.device import autocast, choose_device, send, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.step import TrainStep
 from densevit.models.build import build_model
@@ -38,7 +38,7 @@ def assert_bf16_follows_fp32(config, data, steps, learning_rate):
     (batch,), (image,) = first_batches(data, 1), first_batches(data, 1, "test")
     curves = {}
     for precision in ("fp32", "bf16"):
-        step = TrainStep(place(deepcopy(start), device), config.optim_wrapper, precision)
+        step = TrainStep(to_device(deepcopy(start), device), config.optim_wrapper, precision)
         logs = [step([Batch(batch, seed)]) for seed in range(steps)]
         assert not any(log["skipped"] for log in logs)
         curves[precision] = torch.stack([log["loss"] for log in logs])

@@ -9,7 +9,7 @@ from tiny_runs import first_batches, history, names_in, train
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.loading import load_config
 from densevit.engine.batches.step_loader import Batch
-from densevit.engine.hardware.device import map_tensors, place
+from densevit.engine.hardware.device import map_tensors, to_device
 from densevit.engine.step import TrainStep
 from densevit.engine.training import headroom, monitor
 from densevit.engine.training.readout import Readout
@@ -34,7 +34,7 @@ def everything(step):
 def test_steps_equal_mmengines(upernet, optimizer):
     config = load_config(upernet, NO_CHANCE)
     theirs = build_model(config)
-    ours = TrainStep(place(deepcopy(theirs), torch.device("cpu")), optimizer, "fp32")
+    ours = TrainStep(to_device(deepcopy(theirs), torch.device("cpu")), optimizer, "fp32")
     wrapper = build_optim_wrapper(theirs, dict(optimizer, accumulative_counts=2))
     batches = first_batches(config, 4)
     for passes in (batches[:2], batches[2:]):
@@ -49,7 +49,7 @@ def test_steps_equal_mmengines(upernet, optimizer):
 @pytest.mark.parametrize("poisoned", ["image", "gradient"])
 def test_a_step_that_is_not_finite_changes_nothing(upernet, optimizer, poisoned, device):
     config = load_config(upernet)
-    step = TrainStep(place(build_model(config), torch.device(device)), optimizer, "bf16")
+    step = TrainStep(to_device(build_model(config), torch.device(device)), optimizer, "bf16")
     good, bad = first_batches(config, 2)
     assert step([good])["skipped"] == 0
     before = everything(step)
@@ -90,7 +90,7 @@ def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypa
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_segmentation_step_never_waits(upernet, precision, device):
     config = load_config(upernet)
-    step = TrainStep(place(build_model(config), torch.device(device)), ADAMW, precision)
+    step = TrainStep(to_device(build_model(config), torch.device(device)), ADAMW, precision)
     readout, batches = Readout(delay=2), first_batches(config, 2)
     step(batches)
 

@@ -112,9 +112,9 @@ def test_half_precision_and_non_finite_detections():
 
 def test_each_class_with_objects_is_logged(monkeypatch):
     lines = []
-    monkeypatch.setattr(module, "print_log", lambda text, logger: lines.extend(text.splitlines()))
+    monkeypatch.setattr(module, "say", lambda text: lines.extend(text.splitlines()))
     evaluate([perfect(2)])
-    assert [line.split()[1:4:2] for line in lines[4:-1]] == [["cat", "1.000"], ["all", "1.000"]]
+    assert [line.split()[1:4:2] for line in lines[3:]] == [["cat", "1.000"], ["all", "1.000"]]
 
 
 def test_format_only_writes_the_files_category_ids(tmp_path):

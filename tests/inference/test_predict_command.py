@@ -203,7 +203,7 @@ def test_a_classifier_writes_its_top_classes(tmp_path):
 
 
 def test_long_work_shows_the_time_left(weights, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("densevit.inference.pacing.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("densevit.console.SECONDS_BETWEEN_LINES", 0)
     predict("demo", weights, scene(tmp_path / "a.png"), "--window", 70, out=tmp_path / "out")
     report = capsys.readouterr().out
     assert "window 1/2" in report and "image 1/1" in report and "left" in report

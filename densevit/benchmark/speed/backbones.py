@@ -18,7 +18,7 @@ from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
 from densevit.benchmark.steps import compile_ours
 from densevit.benchmark.timing import time_alternately
-from densevit.engine.hardware.device import autocast, place
+from densevit.engine.hardware.device import autocast, to_device
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone
 
@@ -31,7 +31,7 @@ def backbone(name: str, size: Size, batches: tuple[int, int], trial: Trial) -> F
     size, count = (SMALL_SIZE, 2) if setting.small else (size, batches[not setting.on_gpu])
     x = torch.randn(count, 3, *size, device=setting.device)
     result: Figures = {"work": f"{name}, {count}x{size[0]}x{size[1]}", "note": MISSING}
-    ours, sides = place(create_backbone(name), setting.device), {}
+    ours, sides = to_device(create_backbone(name), setting.device), {}
     if peers := _PEERS[name](size, trial):
         exact = next(iter(peers.values())).to(setting.device)
         if not share_weights(ours, exact):
@@ -60,7 +60,7 @@ def classifier(name: str, timm_name: str, trial: Trial) -> Figures:
     setting = trial.setting
     count = 1 if setting.small else 64 if setting.on_gpu else 4
     x = torch.randn(count, 3, 224, 224, device=setting.device)
-    ours = place(create_backbone(name, classify=True, out_indices=(3,)), setting.device)
+    ours = to_device(create_backbone(name, classify=True, out_indices=(3,)), setting.device)
     peer = timm.create_model(timm_name, num_classes=0).to(setting.device)
     ours.load_state_dict(peer.state_dict())
     with torch.no_grad(), exact_convolutions():

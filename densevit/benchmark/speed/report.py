@@ -8,8 +8,9 @@ from textwrap import indent
 from densevit.benchmark.measurement import Figures
 from densevit.benchmark.speed.catalogue import ROWS
 from densevit.benchmark.speed.row import Row
-from densevit.benchmark.tables import COLUMNS, conditions, markdown
+from densevit.benchmark.tables import COLUMNS, conditions
 from densevit.benchmark.timing import Timing, duration
+from densevit.console import table
 
 
 def write_report(out: Path) -> None:
@@ -50,19 +51,19 @@ def speed_table(results: Sequence[Figures]) -> str:
                 "; ".join(_notes(result)),
             ]
         )
-    return f"{markdown(rows)}\n\n{conditions(results[0]['setting'])}"
+    return f"{table(rows)}\n\n{conditions(results[0]['setting'])}"
 
 
 def listing(rows: Sequence[Row]) -> str:
-    table = [["row", "GPU speed-up", "CPU speed-up", "at most"]]
+    lines = [["row", "GPU speed-up", "CPU speed-up", "at most"]]
     for row in rows:
         limits = [f"{most} of the peer's {figure.replace('_', ' ')}" for figure, most in row.at_most.items()]
         if row.synchronisations is not None:
             limits.append(f"synchronisations: {row.synchronisations}")
-        table.append(
+        lines.append(
             [row.name, *(f"{least}x" if least else "" for least in (row.gpu, row.cpu)), "; ".join(limits)]
         )
-    return markdown(table)
+    return table(lines)
 
 
 def _verdict(target: Figures) -> str:
@@ -108,10 +109,10 @@ def _details(result: Figures) -> Iterator[str]:
         [name, *(write(side[key]) if key in side else "" for key, (_, write) in COLUMNS.items())]
         for name, side in profiled.items()
     ]
-    yield markdown([["side", *(heading for heading, _ in COLUMNS.values())], *figures])
+    yield table([["side", *(heading for heading, _ in COLUMNS.values())], *figures])
     for name, side in profiled.items():
         kernels = [
             [kernel["name"][:90], str(kernel["calls"]), duration(kernel["time"]), f"{kernel['share']:.0%}"]
             for kernel in side["top_kernels"]
         ]
-        yield markdown([[f"top kernels: {name}", "calls", "time", "share"], *kernels])
+        yield table([[f"top kernels: {name}", "calls", "time", "share"], *kernels])

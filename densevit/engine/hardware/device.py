@@ -58,7 +58,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision])
 
 
-def place(model: Model, device: torch.device) -> Model:
+def to_device(model: Model, device: torch.device) -> Model:
     """Moves a model to `device`, with its convolutions channels-last."""
     model.to(device)
     if not _needs_nchw(model):

@@ -2,10 +2,9 @@
 
 import torch
 from mmengine import Config
-from mmengine.logging import print_log
 from torch import nn
 
-from densevit.engine.console import warn
+from densevit.console import say, warn
 from densevit.engine.hardware.device import choose_precision
 
 # These hold anchors, RoIs or sampling points in the features' type, and near x = 1000 bf16 has steps of 4.
@@ -35,5 +34,5 @@ def precision_for(model: nn.Module, config: Config, name: str, device: torch.dev
         warn(f"{fault}. Use --precision fp16.")
         return precision
     precision = "fp16" if name == "mixed" else "fp32"
-    print_log(f"{fault}, so this run uses {precision}.", "current")
+    say(f"{fault}, so this run uses {precision}.")
     return precision

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from densevit.checkpoints.format import plain, replacing
-from densevit.engine.console import warn
+from densevit.console import warn
 
 Row = dict[str, float]
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.dist import barrier
-from mmengine.logging import print_log
 from mmengine.runner import BaseLoop
 from mmengine.runner.utils import calc_dynamic_intervals
 
+from densevit.console import say
 from densevit.engine.batches.batch_plan import require_count
 from densevit.engine.batches.step_loader import Batch, StepLoader
 from densevit.engine.progress import describe
@@ -57,7 +57,7 @@ class TrainLoop(BaseLoop):
                 self._finish(batches)
         except SystemExit:
             if self.saver.last:
-                print_log(f"Stopped. --resume continues from {self.saver.last}", "current")
+                say(f"Stopped. --resume continues from {self.saver.last}")
             raise
         runner.call_hook("after_train")
         self._record()
@@ -119,7 +119,7 @@ class TrainLoop(BaseLoop):
             scores = scalars(runner.val_loop.run())
         runner.model.train()
         headline = {name: score for name, score in scores.items() if is_headline(name)}
-        print_log(f"Validation after step {self.iter}: {describe(headline)}", "current")
+        say(f"Validation after step {self.iter}: {describe(headline)}")
         runner.visualizer.add_scalars(scores, step=self.iter)
         self.saver.keep_best(scores)
         self.history.val.append(dict(scores, step=self.iter))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, distributed
 
-from densevit.engine.console import log_to_file, warn
+from densevit.console import log_to_file, warn
 from densevit.engine.progress import LONGEST_SILENCE, Means, Pace, describe
 from densevit.engine.training.history import scalars
 from densevit.engine.training.readout import Readout

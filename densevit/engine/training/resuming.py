@@ -6,13 +6,12 @@ from typing import Any, Self
 
 from mmengine import Config
 from mmengine.hooks import ParamSchedulerHook
-from mmengine.logging import print_log
 
 from densevit.checkpoints.filling import fit
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan
-from densevit.engine.console import warn
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.optimizer import load_optimizer_state
 from densevit.engine.training.work_folder import WorkFolder
@@ -42,7 +41,7 @@ class Resumption:
         elif newest := folder.read_newest():
             found = cls(*newest, in_place=True)
         else:
-            print_log(f"{folder.path} holds no checkpoint yet, so this is a new run.", "current")
+            say(f"{folder.path} holds no checkpoint yet, so this is a new run.")
             return None
         check_resumable(found.checkpoint, found.path)
         return found
@@ -72,7 +71,7 @@ class Resumption:
         loop.history.read(self.path.parent, self.step)
         _replay_schedule(loop)
         self.checkpoint = {"meta": self.meta}  # the run holds this object, and need not hold the tensors
-        print_log(f"Resumed from {self.path} after step {self.step} of {loop.max_iters}.", "current")
+        say(f"Resumed from {self.path} after step {self.step} of {loop.max_iters}.")
 
     def _check_data(self, loop: TrainLoop) -> None:
         loader = loop.dataloader

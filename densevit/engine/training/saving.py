@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmengine.logging import print_log
-
 from densevit.checkpoints.format import write_checkpoint
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import read_checkpoint
-from densevit.engine.console import warn
+from densevit.console import say, warn
 from densevit.engine.training.optimizer import optimizer_state
 from densevit.errors import unknown_name
 
@@ -77,7 +75,7 @@ class Saver:
                 checkpoint = self._checkpoint()
                 checkpoint["meta"]["scores"] = scores
                 write_checkpoint(checkpoint, path)
-                print_log(f"The best {metric} so far: saved {path}", "current")
+                say(f"The best {metric} so far: saved {path}")
 
     def _checkpoint(self, **state: Any) -> dict[str, Any]:
         loop, runner = self.loop, self.runner

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from mmengine import ConfigDict
-from mmengine.logging import print_log
 from torch import nn
 
 from densevit.checkpoints.filling import load_start, under, without_indices
 from densevit.checkpoints.reading import State, read_checkpoint, weights_in
 from densevit.configure.overrides import is_pretrained
-from densevit.engine.console import warn
+from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.backbones.base import Backbone
 
@@ -37,7 +36,7 @@ def initialise(model: Any, source: str | None) -> None:
     for check in checks:
         check.verify()
     if not parts:
-        print_log("Training from scratch.", "current")
+        say("Training from scratch.")
         if getattr(getattr(model, "backbone", None), "frozen_stages", -1) >= 0:
             warn(
                 "The backbone's frozen stages keep their random weights. Set model.backbone.frozen_stages=-1."
@@ -71,7 +70,7 @@ class _HostLoad:
                 f"The weights in {self.source} do not fit {name}: {len(unfilled)} of {len(self.layers)} "
                 f"layers would stay unfilled, such as {min(unfilled)}. Check the file."
             )
-        print_log(f"Loaded {len(filled)} layers of {name} from {self.source}.", "current")
+        say(f"Loaded {len(filled)} layers of {name} from {self.source}.")
         if self.unfilled:
             warn(f"{len(self.unfilled)} layers of {name} start new, such as {next(iter(self.unfilled))}.")
 

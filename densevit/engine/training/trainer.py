@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from mmengine import Config
 from mmengine.dist import barrier
-from mmengine.logging import print_log
 
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.configure.loading import task_of
+from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.batches.order import SharedOrder
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import count_workers, with_workers
-from densevit.engine.console import muted, warn
 from densevit.engine.hardware.precision import precision_for
+from densevit.engine.logs import muted
 from densevit.engine.runner import Runner, building
 from densevit.engine.step import TrainStep
 from densevit.engine.training.headroom import batches_that_fit
@@ -84,7 +84,7 @@ class Trainer(Runner):
             if "base_batch_size" not in scaling:
                 raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
             options.optimizer.lr *= plan.total / scaling["base_batch_size"]
-            print_log(f"Scaled the learning rate by {plan.total}/{scaling['base_batch_size']}.", "current")
+            say(f"Scaled the learning rate by {plan.total}/{scaling['base_batch_size']}.")
         return options
 
     def _build_loader(self, plan: BatchPlan, step: TrainStep) -> StepLoader:
@@ -117,10 +117,10 @@ class Trainer(Runner):
     def _announce(self, plan: BatchPlan) -> None:
         recipe = recipe_total(self.cfg)
         why = ", as in the recipe" if recipe == plan.total else ""
-        print_log(f"Training on {self.device} in {self.precision}, seed {self.seed}: {plan}{why}.", "current")
+        say(f"Training on {self.device} in {self.precision}, seed {self.seed}: {plan}{why}.")
         if recipe not in (None, plan.total):
             warn(f"The recipe has {recipe} images a step. --auto-scale-lr adapts its learning rate instead.")
-        print_log(f"The log is {self.logger.log_file}", "current")
+        say(f"The log is {self.logger.log_file}")
 
     def _enter_folder(self, loop: TrainLoop) -> None:
         """Comes last, so that a run which fails to start leaves the folder as it was."""

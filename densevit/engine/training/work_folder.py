@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from mmengine.logging import print_log
 
 from densevit.checkpoints.format import replacing, write_checkpoint
 from densevit.checkpoints.reading import read_checkpoint
-from densevit.engine.console import warn
+from densevit.console import say, warn
 from densevit.errors import UserError
 
 LOCK_PATIENCE = 5  # seconds, for a run that has just been killed to be gone
@@ -91,4 +90,4 @@ class WorkFolder:
             aside.mkdir(exist_ok=True)
             for path in files:
                 path.rename(aside / path.name)
-            print_log(f"Moved an earlier run's files to {aside}", "current")
+            say(f"Moved an earlier run's files to {aside}")

@@ -1,18 +1,22 @@
-"""A quiet console. What OpenMMLab logs and Python warns about goes to the log file alone."""
+"""A run's logger. What OpenMMLab logs and Python warns about goes to the log file alone."""
 
 import logging
-import sys
-import traceback
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from importlib.util import find_spec
 from io import StringIO
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from mmengine.logging import MMLogger, print_log
+from mmengine.logging import MMLogger
 
-_HOSTS = ("mmengine.", "mmcv.", "mmdet.", "mmseg.")
+from densevit.console import log_to_file, quiet
+
+_HOSTS = filter(None, map(find_spec, ["mmengine", "mmcv", "mmdet", "mmseg"]))
+_HOST_FOLDERS = tuple(f"{Path(str(host.origin)).parent}{os.sep}" for host in _HOSTS)
 
 
 def quiet_logger(name: str, **options: Any) -> MMLogger:
@@ -21,7 +25,6 @@ def quiet_logger(name: str, **options: Any) -> MMLogger:
     console = logger.handlers[0]
     console.setFormatter(logging.Formatter())
     console.addFilter(_is_for_the_user)
-    console.addFilter(lambda record: not getattr(record, "file_only", False))
     return logger
 
 
@@ -30,25 +33,11 @@ def unique(name: str) -> str:
     return f"{name}_{uuid4().hex[:6]}"
 
 
-def warn(message: str) -> None:
-    print_log(f"Warning: {message}", "current", logging.WARNING)
-
-
-def log_to_file(message: str, level: int = logging.INFO) -> None:
-    MMLogger.get_current_instance().log(level, message, extra={"file_only": True})
-
-
 @contextmanager
 def muted() -> Iterator[None]:
-    """Sends even our own messages, bar warnings, and whatever is printed to the log file."""
-    console = MMLogger.get_current_instance().handlers[0]
-    level = console.level
-    console.setLevel(max(level, logging.WARNING))
-    try:
-        with redirect_stdout(StringIO()) as printed:
-            yield
-    finally:
-        console.setLevel(level)
+    """Sends our own messages, bar warnings, and whatever is printed to the log file."""
+    with quiet(), redirect_stdout(StringIO()) as printed:
+        yield
     if text := printed.getvalue():
         log_to_file(text)
 
@@ -75,9 +64,4 @@ def warnings_logged() -> Iterator[None]:
 
 
 def _is_for_the_user(record: logging.LogRecord) -> bool:
-    if record.levelno >= logging.ERROR:
-        return True
-    # Records name print_log as their origin, so look further up for who spoke.
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    speaker = next(name for name in modules if not name.startswith(("logging", "mmengine.logging")))
-    return not speaker.startswith(_HOSTS)
+    return record.levelno >= logging.ERROR or not record.pathname.startswith(_HOST_FOLDERS)
