@@ -18,6 +18,7 @@ TINY = {
     "deit": _VIT,
     "cpvt": _VIT,
     "mixer": dict(width=16, depth=4, patch=8),
+    "resnet": dict(depths=(2, 1, 1, 1), width=4),
     "sasa": dict(depths=(1, 1, 1, 1), width=8, heads=2),
     "alternet": dict(depths=(1, 2, 1, 2), attention=(0, 1, 0, 1), width=8, heads=(1, 1, 1, 2), head_width=8),
 }

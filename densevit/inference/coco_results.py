@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from densevit.checkpoints.detr import UNUSED_COCO_IDS
 from densevit.console import say
 from densevit.data.coco_file import CocoFile, read_coco
 from densevit.data.pairing import endings
@@ -15,7 +16,6 @@ from densevit.data.text import composed
 from densevit.evaluation.rle import encode_masks
 from densevit.inference.predictor import Predictor
 from densevit.inference.results import Detections
-from densevit.models.detr.conversion import UNUSED_COCO_IDS
 
 Id = int | str
 

@@ -11,11 +11,9 @@ from densevit.registry import MODELS, import_package
 def catalogue() -> dict[str, tuple[type[Backbone], str]]:
     """The class and `arch` of every backbone name, such as mpvit_small."""
     import_package(__name__)
-    # Only this package's: whether DETR's own ResNet is registered depends on what has been built so far.
-    ours = [
-        component for component in MODELS.module_dict.values() if component.__module__.startswith(__name__)
-    ]
-    families = [component for component in ours if issubclass(component, Backbone)]
+    # A subclass that names no family of its own is only a preset of its parent.
+    parts = MODELS.module_dict.values()
+    families = [part for part in parts if "family" in vars(part) and issubclass(part, Backbone)]
     return {f"{family.family}_{arch}": (family, arch) for family in families for arch in family.archs}
 
 

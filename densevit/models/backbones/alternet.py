@@ -5,10 +5,10 @@ The authors' code needs maps that the window divides. We pad others, and mask th
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from densevit.errors import UserError, unknown_name
@@ -18,7 +18,7 @@ from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.units import Unit, residual_units
 from densevit.layers.window_partition import join_windows, split_windows
-from densevit.models.backbones.base import Backbone
+from densevit.models.backbones.resnet import ResidualNetwork, norm_layer
 from densevit.ops import backend
 from densevit.ops.attention import attention
 from densevit.ops.linear import linear
@@ -95,7 +95,7 @@ class WindowAttention(nn.Module):
 
 
 @MODELS.register_module()
-class AlterNet(Backbone):
+class AlterNet(ResidualNetwork):
     """See `Backbone` for the usual arguments. Each output passes through a norm and a ReLU of its own.
 
     Args:
@@ -141,9 +141,7 @@ class AlterNet(Backbone):
         channels = [4 * width if sizes.bottleneck else width for width in widths]
         strides = [STEM_STRIDES[stem] * 2**stage for stage in range(len(layout))]
         super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
-
-        def norm(width: int) -> nn.Module:
-            return build_norm_layer(norm_cfg or dict(type="BN"), width)[1]
+        norm = partial(norm_layer, norm_cfg)
 
         def attention_block(stage: int, drop_path: float) -> Residual:
             width, outputs = widths[stage], channels[stage]
@@ -175,10 +173,7 @@ class AlterNet(Backbone):
         self.freeze()
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.run(self.stem, images.contiguous(memory_format=torch.channels_last))
-        for index, stage in enumerate(self.stages):
-            for block in stage.children():
-                x = self.run(block, x)
+        for index, x in enumerate(super().forward_stages(images)):
             yield self.out_norms[str(index)](x).relu_() if str(index) in self.out_norms else x
 
     def units(self) -> Iterator[Unit]:
@@ -186,7 +181,7 @@ class AlterNet(Backbone):
         yield from residual_units(self.stages, span="window")
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        parts: list[list[nn.Module | nn.Parameter]] = [[part] for part in (self.stem, *self.stages)]
+        parts = super().stage_parts()
         for stage, norm in self.out_norms.items():
             parts[int(stage) + 1].append(norm)
         return parts

@@ -4,23 +4,15 @@ The paper's text gives each head a slice of the input channels. Its parameter co
 and we follow the counts. With no attention stage, this is the ordinary ResNet, and loads its weights.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
-from mmcv.cnn import build_norm_layer
-from torch import Tensor, nn
+from torch import nn
 
-from densevit.checkpoints.reading import State
-from densevit.checkpoints.resnet import convert_resnet
 from densevit.errors import UserError, unknown_name
-from densevit.layers.convolutions import conv
-from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.sasa import SASA, BlockAttention
-from densevit.layers.units import Unit, residual_units
-from densevit.models.backbones.base import Backbone
+from densevit.models.backbones.resnet import ResNet
 from densevit.registry import MODELS
 
 # The values of each attention stem.
@@ -34,30 +26,8 @@ class Sizes:
     heads: int = 8
 
 
-class Bottleneck(Residual):
-    """ReLU(shortcut + branch). The `spatial` layer in the middle of the branch carries the stride."""
-
-    def __init__(
-        self, channels: int, width: int, stride: int, spatial: nn.Module, norm: Callable, drop_path: float
-    ) -> None:
-        branch = OrderedDict(
-            conv1=conv(channels, width), bn1=norm(width), relu1=nn.ReLU(inplace=True),
-            conv2=spatial, bn2=norm(width), relu2=nn.ReLU(inplace=True),
-            conv3=conv(width, 4 * width), bn3=norm(4 * width),
-        )  # fmt: skip
-        kind = "attention" if isinstance(spatial, SASA) else "conv"
-        super().__init__(kind, nn.Identity(), nn.Sequential(branch), drop_path)
-        self.shortcut: nn.Module = nn.Identity()
-        if stride != 1 or channels != 4 * width:
-            self.shortcut = nn.Sequential(conv(channels, 4 * width, 1, stride), norm(4 * width))
-
-    def forward(self, x: Tensor, *context: Any) -> Tensor:
-        rate = self.drop_path if self.training else 0.0
-        return add_branch(self.shortcut(x), self.branch(x), rate).relu_()
-
-
 @MODELS.register_module()
-class SASAResNet(Backbone):
+class SASAResNet(ResNet):
     """See `Backbone` for the usual arguments, and `layers.sasa.SASA` for `window` and those after it.
 
     Args:
@@ -73,6 +43,7 @@ class SASAResNet(Backbone):
         "resnet38": Sizes((2, 3, 5, 2)),
         "resnet50": Sizes((3, 4, 6, 3)),
     }
+    imagenet: ClassVar = {}
 
     def __init__(
         self,
@@ -101,50 +72,15 @@ class SASAResNet(Backbone):
             raise UserError(f"attention_stages={attention_stages} must be among 0 to {stages[-1]}.")
         unit = 2 * sizes.heads  # each head splits its width between rows and columns
         widths = [max(round(sizes.width * width_multiplier * 2**stage / unit), 1) * unit for stage in stages]
-        channels, strides = [4 * width for width in widths], [4 * 2**stage for stage in stages]
-        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        usual = (arch, out_indices, frozen_stages, norm_eval, norm_cfg, drop_path_rate, with_cp, init_cfg)
+        super().__init__(*usual, widths=widths)
 
-        def norm(width: int) -> nn.Module:
-            return build_norm_layer(norm_cfg or dict(type="BN"), width)[1]
-
-        def spatial(stage: int, stride: int) -> nn.Module:
-            width = widths[stage]
-            if stage not in attention_stages:
-                return conv(width, width, 3, stride)
-            return SASA(width, width, stride, window, sizes.heads, position, keys, scaled, masked)
-
-        values, inputs = STEMS[stem], widths[0]
-        self.stem = nn.Sequential(
-            OrderedDict(
-                conv1=BlockAttention(inputs, values) if values else conv(3, inputs, 7, stride=2),
-                bn1=norm(inputs),
-                pool=nn.MaxPool2d(4) if values else nn.MaxPool2d(3, stride=2, padding=1),
-                relu=nn.ReLU(),  # it commutes with the pooling, after which the map is smaller
-            )
-        )
-        self.stages = nn.ModuleList()
-        for stage, rates in enumerate(drop_path_rates(drop_path_rate, list(sizes.depths))):
-            blocks = nn.ModuleList()
-            for rate in rates:
-                stride = 2 if stage and not blocks else 1
-                blocks.append(Bottleneck(inputs, widths[stage], stride, spatial(stage, stride), norm, rate))
-                inputs = channels[stage]
-            self.stages.append(blocks)
+        if values := STEMS[stem]:
+            self.stem.conv1, self.stem.pool = BlockAttention(widths[0], values), nn.MaxPool2d(4)
+        settings = (window, sizes.heads, position, keys, scaled, masked)
+        for stage in sorted(set(attention_stages)):
+            for block in self.stages[stage]:
+                stride = block.branch.conv2.stride[0]
+                block.branch.conv2 = SASA(widths[stage], widths[stage], stride, *settings)
+                block.kind = "attention"
         self.freeze()
-
-    def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.run(self.stem, images.contiguous(memory_format=torch.channels_last))
-        for stage in self.stages:
-            for block in stage.children():
-                x = self.run(block, x)
-            yield x
-
-    def units(self) -> Iterator[Unit]:
-        yield Unit("stem", self.stem)
-        yield from residual_units(self.stages)
-
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        return [[part] for part in (self.stem, *self.stages)]
-
-    def convert_weights(self, state: State) -> State:
-        return convert_resnet(state)

@@ -9,10 +9,10 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from densevit.checkpoints.detr import convert_detr
 from densevit.checkpoints.filling import fit, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
-from densevit.models.detr.conversion import convert_detr
 from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.parts import built

@@ -31,13 +31,12 @@ class SinePositions(nn.Module):
         self.width = width
         self.temperature = temperature
 
-    def forward(self, padding: Tensor) -> Tensor:
-        """Returns (batch, rows, columns, width)."""
-        valid = (~padding).float()
+    def forward(self, valid: Tensor) -> Tensor:
+        """From 1 on the image and 0 on padding, to (batch, rows, columns, width) of the same type."""
         y, x = valid.cumsum(1), valid.cumsum(2)
         angles = torch.stack([y / (y[:, -1:] + 1e-6), x / (x[:, :, -1:] + 1e-6)], dim=-1) * (2 * math.pi)
         steps = self.width // 4
-        periods = self.temperature ** (torch.arange(steps, device=padding.device) / steps)
+        periods = self.temperature ** (torch.arange(steps, device=valid.device, dtype=valid.dtype) / steps)
         angles = angles[..., None] / periods
         return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(3)
 
@@ -50,9 +49,9 @@ class LearnedPositions(nn.Module):
         self.columns = nn.Parameter(torch.rand(cells, width // 2))
         self.rows = nn.Parameter(torch.rand(cells, width // 2))
 
-    def forward(self, padding: Tensor) -> Tensor:
+    def forward(self, valid: Tensor) -> Tensor:
         """Returns (1, rows, columns, width)."""
-        _, rows, columns = padding.shape
+        _, rows, columns = valid.shape
         if rows > len(self.rows) or columns > len(self.columns):
             raise UserError(
                 f"A feature map of {rows}x{columns} cells exceeds the {len(self.rows)} learned positions. "

@@ -12,14 +12,13 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.models.detr.positions import LearnedPositions, SinePositions
-from densevit.models.detr.rounding import as_original
 from densevit.ops.linear import linear
 from densevit.registry import MODELS
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if as_original(x) else linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class Attention(nn.Module):
@@ -156,9 +155,8 @@ class DETRTransformer(nn.Module):
         batch, _, rows, columns = features.shape
         queries = self.queries.weight
         visible = None if padding is None else ~padding.flatten(1)[:, None, None]
-        if padding is None:
-            padding = features.new_zeros((1, rows, columns), dtype=torch.bool)
-        positions = self.positions(padding).flatten(1, 2).to(queries.dtype)
+        valid = queries.new_ones(1, rows, columns) if padding is None else (~padding).to(queries.dtype)
+        positions = self.positions(valid).flatten(1, 2)
 
         memory = features.flatten(2).transpose(1, 2).to(queries.dtype)
         for layer in self.encoder:

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import densevit
+from densevit.checkpoints.detr import convert_detr
 from densevit.errors import UserError
-from densevit.models.detr.conversion import convert_detr
 from densevit.models.detr.positions import SinePositions, padding_mask
 
 SIZES = dict(width=16, heads=2, hidden=24, encoder_layers=2, decoder_layers=2, num_queries=7, dropout=0.0)
@@ -28,9 +28,9 @@ def test_the_padding_mask_equals_the_resized_full_mask(sizes, stride):
 
 
 def test_sine_positions_put_y_first_and_ignore_padding():
-    plain = SinePositions(256)(torch.zeros(1, 2, 2, dtype=torch.bool))
+    plain = SinePositions(256)(torch.ones(1, 2, 2))
     torch.testing.assert_close(plain[0, :, :, 1], torch.tensor([[-1.0, -1.0], [1.0, 1.0]]))
-    padded = SinePositions(256)(padding_mask(torch.tensor([[2, 2]]), (3, 5), (3, 5)))
+    padded = SinePositions(256)(F.pad(torch.ones(1, 2, 2), (0, 3, 0, 1)))
     torch.testing.assert_close(padded[:, :2, :2], plain)
 
 

@@ -2,14 +2,12 @@ import re
 
 import pytest
 import torch
-import torchvision
 from mmengine.runner.checkpoint import load_state_dict
 from tiny_detr import batch, mmdet_detr, randomise, tiny_detr
 
-import densevit
-from densevit.checkpoints.filling import load_backbone, load_model, load_start
+from densevit.checkpoints.detr import COCO_ROWS
+from densevit.checkpoints.filling import load_model, load_start
 from densevit.errors import UserError
-from densevit.models.detr.conversion import COCO_ROWS
 
 
 def saved(tmp_path, content):
@@ -114,21 +112,3 @@ def test_other_classes_renew_only_the_class_layer(tmp_path):
 def test_weights_of_another_variant_are_refused_even_by_a_lenient_loader(options, named):
     with pytest.raises(UserError, match=named):
         load_state_dict(tiny_detr(), tiny_detr(**options).state_dict())
-
-
-@pytest.mark.parametrize("dilated", [False, True])
-def test_the_backbone_equals_torchvisions_resnet(tmp_path, dilated):
-    block = torchvision.models.resnet.Bottleneck
-    reference = torchvision.models.ResNet(
-        block, [1, 1, 1, 2], replace_stride_with_dilation=[False, False, dilated]
-    )
-    source = saved(tmp_path, randomise(reference).eval().state_dict())
-    init_cfg = dict(type="Pretrained", checkpoint=source)
-    backbone = densevit.FrozenResNet(dict(depths=(1, 1, 1, 2)), dilated, init_cfg=init_cfg)
-    backbone.init_weights()
-    images = torch.randn(1, 3, 67, 93)
-    expected = torch.nn.Sequential(*list(reference.children())[:-2])(images)
-    torch.testing.assert_close(backbone(images)[0], expected)
-    assert expected.shape[2] == -(-67 // backbone.out_strides[0])
-    with pytest.raises(UserError, match="more blocks"):
-        load_backbone(densevit.FrozenResNet(dict(depths=(1, 1, 1, 1))), source)

@@ -1,4 +1,4 @@
-"""DETR's and ResNet's weights from the layouts of the original, transformers, mmdet and torchvision."""
+"""DETR's weights from the layouts of the original, transformers and mmdet."""
 
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.renaming import Rule, rename
@@ -63,22 +63,6 @@ _INSIDE_LAYERS: list[Rule] = [
     (_ENCODER + r"(?:norm2|norms\.1|final_layer_norm)\.", r"\1.ffn_norm."),
 ]
 
-_RESNET: list[Rule] = [
-    (r"num_batches_tracked$", None),
-    # transformers' own ResNet
-    (r"^embedder\.embedder\.", "stem."),
-    (r"^encoder\.(stages\.\d+)\.layers\.", r"\1."),
-    (r"^(stages\.\d+\.\d+)\.layer\.(\d)\.", lambda match: f"{match[1]}.conv{int(match[2]) + 1}."),
-    (r"\.convolution\.", "."),
-    # torchvision, timm and mmdet
-    (r"^conv1\.", "stem."),
-    (r"^bn1\.", "stem.normalization."),
-    (r"^layer(\d)\.", lambda match: f"stages.{int(match[1]) - 1}."),
-    (r"\.bn(\d)\.", r".conv\1.normalization."),
-    (r"\.downsample\.0\.", ".shortcut."),
-    (r"\.downsample\.1\.", ".shortcut.normalization."),
-]
-
 
 def convert_detr(state: State, num_classes: int) -> State:
     """Our layout from any of the three. For 80 classes, a class layer indexed by COCO id loses its gaps."""
@@ -99,15 +83,3 @@ def convert_detr(state: State, num_classes: int) -> State:
         else:
             converted[key] = value
     return converted
-
-
-def convert_resnet(state: State, eps: float = 1e-5) -> State:
-    """Our layout, in which each BatchNorm's four tensors become its convolution's scale and shift."""
-    state = rename(state, _RESNET)
-    for conv in {key.partition(".normalization.")[0] for key in state if ".normalization." in key}:
-        keys = [f"{conv}.normalization.{name}" for name in ("weight", "bias", "running_mean", "running_var")]
-        if all(key in state for key in keys):
-            weight, bias, mean, variance = (state.pop(key).float() for key in keys)
-            scale = weight * (variance + eps).rsqrt()
-            state[f"{conv}.scale"], state[f"{conv}.shift"] = scale.view(-1, 1, 1, 1), bias - mean * scale
-    return state
