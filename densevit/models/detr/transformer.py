@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.models.detr.positions import LearnedPositions, SinePositions
+from densevit.ops.attention import attention
 from densevit.ops.linear import linear
 from densevit.registry import MODELS
 
@@ -22,7 +22,7 @@ class Linear(nn.Linear):
 
 
 class Attention(nn.Module):
-    """Multi-head attention. `visible` is (batch, 1, 1, keys) and false on keys to leave out."""
+    """Multi-head attention. `mask` is (batch, 1, 1, keys), with -inf on keys to leave out and 0 elsewhere."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -34,12 +34,12 @@ class Attention(nn.Module):
             nn.init.xavier_uniform_(layer.weight, gain=1.0 if layer is self.out else 0.5**0.5)
             nn.init.zeros_(layer.bias)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         q, k, v = (
             x.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for x in (self.q(query), self.k(key), self.v(value))
         )
-        mixed = F.scaled_dot_product_attention(q, k, v, visible, self.dropout if self.training else 0.0)
+        mixed = attention(q, k, v, mask, dropout=self.dropout if self.training else 0.0)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -70,14 +70,14 @@ class EncoderLayer(nn.Module):
         self.ffn = FeedForward(width, hidden, dropout)
         self.ffn_norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, positions: Tensor, visible: Tensor | None) -> Tensor:
-        x = self.self_attend(x, positions, visible)
+    def forward(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        x = self.self_attend(x, positions, mask)
         return self.add(x, self.ffn_norm, self.ffn)
 
-    def self_attend(self, x: Tensor, positions: Tensor, visible: Tensor | None = None) -> Tensor:
+    def self_attend(self, x: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
         def branch(x: Tensor) -> Tensor:
             placed = x + positions
-            return self.attention(placed, placed, x, visible)
+            return self.attention(placed, placed, x, mask)
 
         return self.add(x, self.attention_norm, branch)
 
@@ -97,10 +97,10 @@ class DecoderLayer(EncoderLayer):
         self.cross_norm = nn.LayerNorm(width)
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, queries: Tensor, keys: Tensor, memory: Tensor, visible: Tensor | None
+        self, x: Tensor, queries: Tensor, keys: Tensor, memory: Tensor, mask: Tensor | None
     ) -> Tensor:
         x = self.self_attend(x, queries)
-        x = self.add(x, self.cross_norm, lambda x: self.cross(x + queries, keys, memory, visible))
+        x = self.add(x, self.cross_norm, lambda x: self.cross(x + queries, keys, memory, mask))
         return self.add(x, self.ffn_norm, self.ffn)
 
 
@@ -154,20 +154,20 @@ class DETRTransformer(nn.Module):
         """
         batch, _, rows, columns = features.shape
         queries = self.queries.weight
-        visible = None if padding is None else ~padding.flatten(1)[:, None, None]
         valid = queries.new_ones(1, rows, columns) if padding is None else (~padding).to(queries.dtype)
+        mask = None if padding is None else valid.log().flatten(1)[:, None, None]
         positions = self.positions(valid).flatten(1, 2)
 
         memory = features.flatten(2).transpose(1, 2).to(queries.dtype)
         for layer in self.encoder:
-            memory = layer(memory, positions, visible)
+            memory = layer(memory, positions, mask)
         memory = self.encoder_norm(memory)
 
         keys = memory + positions
         state = queries.new_zeros((batch, *queries.shape))
         states = []
         for layer in self.decoder:
-            state = layer(state, queries, keys, memory, visible)
+            state = layer(state, queries, keys, memory, mask)
             states.append(state)
         return self.decoder_norm(torch.stack(states if self.auxiliary else states[-1:]))
 
