@@ -26,8 +26,7 @@ from densevit.analysis.landscape import loss_landscape
 from densevit.analysis.lesions import lesions
 from densevit.analysis.noise import noise_robustness
 from densevit.analysis.variance import Variance, variance
-from densevit.models.backbones.resnet import FrozenResNet
-from densevit.models.backbones.sasa import SASAResNet
+from densevit.models.backbones.resnet import FrozenResNet, SASAResNet
 from densevit.models.backbones.swin import SwinTransformer as OurSwin
 from densevit.models.backbones.vit import ViT
 from densevit.ops import backend

@@ -18,7 +18,7 @@ from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.units import Unit, residual_units
 from densevit.layers.window_partition import join_windows, split_windows
-from densevit.models.backbones.resnet import ResidualNetwork, norm_layer
+from densevit.models.backbones.residual_network import ResidualNetwork, norm_layer
 from densevit.ops import backend
 from densevit.ops.attention import attention
 from densevit.ops.linear import linear

@@ -1,34 +1,38 @@
-"""The bottleneck ResNet (He et al., arXiv 1512.03385). As in torchvision, its 3x3 layers have the stride."""
+"""The bottleneck ResNet (He et al., arXiv 1512.03385), and the same of stand-alone self-attention.
+
+As in torchvision, the middle layer of a block has the stride. The text of SASA (Ramachandran et al., arXiv
+1906.05909) gives each head a slice of the input channels. Its parameter counts need dense projections, and we
+follow the counts.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
-from mmcv.cnn import build_norm_layer
 from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.resnet import convert_resnet, fold_norms
+from densevit.errors import UserError, unknown_name
 from densevit.layers.convolutions import FoldedConv, conv
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
-from densevit.layers.units import Unit, residual_units
-from densevit.models.backbones.base import Backbone, Weights
+from densevit.layers.sasa import SASA, BlockAttention
+from densevit.models.backbones.base import Weights
+from densevit.models.backbones.residual_network import ResidualNetwork, norm_layer
 from densevit.registry import MODELS
 
 Layer = Callable[..., nn.Module]
+# The values of each of SASA's stems.
+STEMS = {"conv": None, "attention": "spatial", "attention_plain": "plain", "attention_conv": "conv"}
 
 
 @dataclass(frozen=True)
 class Sizes:
     depths: Sequence[int]
     width: int = 64
-
-
-def norm_layer(norm_cfg: dict | None, width: int) -> nn.Module:
-    return build_norm_layer(norm_cfg or dict(type="BN"), width)[1]
+    heads: int = 8  # of SASA's attention
 
 
 class Bottleneck(Residual):
@@ -52,27 +56,6 @@ class Bottleneck(Residual):
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         rate = self.drop_path if self.training else 0.0
         return add_branch(self.shortcut(x), self.branch(x), rate).relu_()
-
-
-class ResidualNetwork(Backbone):
-    """A stem, then stages that are lists of `Residual`s on NCHW maps."""
-
-    stem: Any
-    stages: Any
-
-    def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
-        x = self.run(self.stem, images.contiguous(memory_format=torch.channels_last))
-        for stage in self.stages:
-            for block in stage.children():
-                x = self.run(block, x)
-            yield x
-
-    def units(self) -> Iterator[Unit]:
-        yield Unit("stem", self.stem)
-        yield from residual_units(self.stages)
-
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        return [[part] for part in (self.stem, *self.stages)]
 
 
 @MODELS.register_module()
@@ -166,3 +149,63 @@ class FrozenResNet(ResNet):
             dilated=dilated,
             frozen_norm=True,
         )
+
+
+@MODELS.register_module()
+class SASAResNet(ResNet):
+    """See `Backbone` for the usual arguments, and `layers.sasa.SASA` for `window` and those after it.
+
+    Args:
+        stem: "conv", or "attention" with spatially aware values. "attention_plain" has ordinary values,
+            and "attention_conv" takes them from a 3x3 convolution.
+        attention_stages: The stages, from 0, that attend. The others keep their 3x3 convolutions.
+        width_multiplier: Scales every layer.
+    """
+
+    family = "sasa"
+    archs: ClassVar = {
+        "resnet26": Sizes((1, 2, 4, 1)),
+        "resnet38": Sizes((2, 3, 5, 2)),
+        "resnet50": Sizes((3, 4, 6, 3)),
+    }
+    imagenet: ClassVar = {}
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, Any] = "resnet50",
+        out_indices: Sequence[int] = (0, 1, 2, 3),
+        frozen_stages: int = -1,
+        norm_eval: bool = False,
+        norm_cfg: dict | None = None,
+        drop_path_rate: float = 0.0,
+        with_cp: bool = False,
+        init_cfg: Mapping[str, Any] | None = None,
+        stem: str = "conv",
+        attention_stages: Sequence[int] = (0, 1, 2, 3),
+        width_multiplier: float = 1.0,
+        window: int = 7,
+        position: str = "relative",
+        keys: bool = True,
+        scaled: bool = False,
+        masked: bool = True,
+    ) -> None:
+        sizes = self.sizes(arch)
+        stages = range(len(sizes.depths))
+        if stem not in STEMS:
+            raise unknown_name("stem", stem, STEMS)
+        if not set(attention_stages) <= set(stages):
+            raise UserError(f"attention_stages={attention_stages} must be among 0 to {stages[-1]}.")
+        unit = 2 * sizes.heads  # each head splits its width between rows and columns
+        widths = [max(round(sizes.width * width_multiplier * 2**stage / unit), 1) * unit for stage in stages]
+        usual = (arch, out_indices, frozen_stages, norm_eval, norm_cfg, drop_path_rate, with_cp, init_cfg)
+        super().__init__(*usual, widths=widths)
+
+        if values := STEMS[stem]:
+            self.stem.conv1, self.stem.pool = BlockAttention(widths[0], values), nn.MaxPool2d(4)
+        settings = (window, sizes.heads, position, keys, scaled, masked)
+        for stage in sorted(set(attention_stages)):
+            for block in self.stages[stage]:
+                stride = block.branch.conv2.stride[0]
+                block.branch.conv2 = SASA(widths[stage], widths[stage], stride, *settings)
+                block.kind = "attention"
+        self.freeze()
