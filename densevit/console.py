@@ -5,6 +5,7 @@ All of it is plain lines to mmengine's current logger, so a terminal, a notebook
 
 import logging
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -82,6 +83,12 @@ class Progress(tqdm):
         seconds = SECONDS_BETWEEN_LINES if seconds is None else seconds
         timing = dict(delay=seconds, mininterval=seconds, miniters=1, smoothing=0)
         super().__init__(items, name, leave=False, file=StringIO(), **timing, **options)
+
+    def advance(self, show: bool) -> None:
+        """One more is done. If `show`, it gets a line however recent the last is."""
+        if not self.update() and show:
+            self.refresh()
+            self.last_print_t = time.time()
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and self.n > self.initial:  # tqdm clears its line with an empty message

@@ -23,3 +23,10 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UserError:
     else:
         hint = f"There are {len(choices)}, such as {', '.join(sorted(choices, key=len)[:4])}."
     return UserError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def require_count(key: str, value: object) -> int:
+    """`value` as an int, for a config's key that counts something."""
+    if not isinstance(value, int | float) or value < 1 or value % 1:
+        raise UserError(f"{key} must be a whole number of 1 or more, not {value!r}.")
+    return int(value)

@@ -12,7 +12,7 @@ from torch import nn
 from densevit.benchmark.measurement import Side
 from densevit.benchmark.setting import Setting
 from densevit.configure.loading import task_of
-from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import Batch
 from densevit.engine.compilation import compile_model
 from densevit.engine.graphs import replay_as_graphs
 from densevit.engine.hardware.device import autocast, send, to_device

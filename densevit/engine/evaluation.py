@@ -1,73 +1,65 @@
 """The loop for validation and testing."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
 
 import torch
+from mmengine.evaluator import Evaluator
 from mmengine.runner import BaseLoop
+from torch.utils.data import DataLoader
 
-from densevit.engine.batches.step_loader import Batch
-from densevit.engine.batches.workers import count_workers, opened, with_workers
+from densevit.console import Progress
+from densevit.engine.batches.workers import load_batches
 from densevit.engine.hardware.device import autocast, send
 from densevit.engine.logs import muted, unfiltered
-from densevit.engine.progress import Pace
-
-if TYPE_CHECKING:
-    from densevit.engine.runner import Runner
 
 
 class Evaluation(BaseLoop):
     """mmengine's loop and hooks, at any precision and with pinned transfers. `mode` is "val" or "test"."""
 
-    def __init__(self, runner: "Runner", mode: str, precision: str) -> None:
-        options = runner.cfg[f"{mode}_dataloader"]
-        options = with_workers(options, count_workers(options.get("num_workers", 0), 1, runner.device))
-        super().__init__(runner, options | {"pin_memory": runner.device.type == "cuda"})
-        self.dataloader.collate_fn = _AsBatch(self.dataloader.collate_fn)
-        self.mode = mode
-        self.precision = precision
-        self.evaluator = runner.build_evaluator(runner.cfg[f"{mode}_evaluator"])
-        for metric in self.evaluator.metrics:
+    def __init__(
+        self,
+        mode: str,
+        model: torch.nn.Module,
+        loader: DataLoader,
+        evaluator: Evaluator,
+        precision: str,
+        call_hook: Callable[..., None],
+    ) -> None:
+        super().__init__(None, loader)
+        self.mode, self.model, self.evaluator = mode, model, evaluator
+        self.precision, self.call_hook = precision, call_hook
+        self.device = next(model.parameters()).device
+        evaluator.dataset_meta = getattr(loader.dataset, "metainfo", {})
+        for metric in evaluator.metrics:
             if not metric.collect_dir:
                 # Through the process group, on CPUs too. The default needs a shared folder.
                 metric.collect_device = "gpu"
-        self.evaluator.dataset_meta = getattr(self.dataloader.dataset, "metainfo", {})
-        runner.visualizer.dataset_meta = self.evaluator.dataset_meta
 
     def run(self) -> dict[str, Any]:
-        runner, mode = self.runner, self.mode
-        runner.call_hook(f"before_{mode}")
-        runner.call_hook(f"before_{mode}_epoch")
-        runner.model.eval()
-        pace = Pace(0, len(self.dataloader))
+        mode, loader = self.mode, self.dataloader
+        self.call_hook(f"before_{mode}")
+        self.call_hook(f"before_{mode}_epoch")
+        self.model.eval()
         # cuDNN would search anew for every image size.
         searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        with opened(self.dataloader) as batches:
-            for index, batch in enumerate(batches):
+        with closing(load_batches(loader, enumerate(loader.batch_sampler), self.device)) as batches:
+            for index, batch in enumerate(Progress(batches, f"{mode} batch", total=len(loader))):
                 self._score(index, batch.data)
-                pace.advance()
-                if pace.is_silent_for(10):
-                    pace.say(f"{mode} batch")
         torch.backends.cudnn.benchmark = searches
         # The sampler repeats a few images so that all processes get as many; this drops the repeats.
         with muted() if mode == "val" else unfiltered():  # metrics log their tables by class
-            metrics = self.evaluator.evaluate(len(self.dataloader.dataset))
-        runner.call_hook(f"after_{mode}_epoch", metrics=metrics)
-        runner.call_hook(f"after_{mode}")
+            metrics = self.evaluator.evaluate(len(loader.dataset))
+        self.call_hook(f"after_{mode}_epoch", metrics=metrics)
+        self.call_hook(f"after_{mode}")
         return metrics
 
     @torch.no_grad()
     def _score(self, index: int, data: Any) -> None:
-        runner, mode = self.runner, self.mode
-        runner.call_hook(f"before_{mode}_iter", batch_idx=index, data_batch=data)
-        with autocast(runner.device, self.precision):
-            outputs = getattr(runner.model, f"{mode}_step")(send(data, runner.device))
+        mode = self.mode
+        self.call_hook(f"before_{mode}_iter", batch_idx=index, data_batch=data)
+        with autocast(self.device, self.precision):
+            outputs = getattr(self.model, f"{mode}_step")(send(data, self.device))
         self.evaluator.process(data_samples=outputs, data_batch=data)
-        runner.call_hook(f"after_{mode}_iter", batch_idx=index, data_batch=data, outputs=outputs)
-
-
-class _AsBatch:
-    def __init__(self, collate: Any) -> None:
-        self.collate = collate
-
-    def __call__(self, samples: list[Any]) -> Batch:
-        return Batch(self.collate(samples))
+        self.call_hook(f"after_{mode}_iter", batch_idx=index, data_batch=data, outputs=outputs)

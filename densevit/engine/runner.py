@@ -17,12 +17,13 @@ from torch import nn
 
 from densevit.configure.writing import config_text
 from densevit.console import log_to_file, warn
+from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.compilation import compile_model
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.graphs import replay_as_graphs
 from densevit.engine.hardware.device import to_device
 from densevit.engine.logs import muted, quiet_logger, unique
-from densevit.engine.training.work_folder import WorkFolder
+from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 
 # The loops do the work of these default hooks, and read their settings.
@@ -114,7 +115,13 @@ class Runner(mmengine.runner.Runner):
                 f"{mode}_cfg has the custom loop {kind}. Run this config with mmengine's own Runner."
             )
         with building(f"{mode}_dataloader or {mode}_evaluator"), muted():
-            return Evaluation(self, mode, precision)
+            options = self.cfg[f"{mode}_dataloader"]
+            workers = count_workers(options.get("num_workers", 0), 1, self.device)
+            loader = self.build_dataloader(with_workers(options, workers), self.seed)
+            evaluator = self.build_evaluator(self.cfg[f"{mode}_evaluator"])
+            evaluation = Evaluation(mode, self.model, loader, evaluator, precision, self.call_hook)
+        self.visualizer.dataset_meta = evaluator.dataset_meta
+        return evaluation
 
     def compile(self, model: nn.Module, how: str, varying_sizes: bool, training: bool) -> None:
         if how == "graphs" and varying_sizes:

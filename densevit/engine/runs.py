@@ -1,8 +1,6 @@
 """Training and testing, from a config that has a `work_dir` to the files left there."""
 
 import json
-import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from math import isfinite
@@ -17,9 +15,10 @@ from mmengine.model import BaseTTAModel
 from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes, plain, replacing
 from densevit.checkpoints.reading import Source
+from densevit.configure.channels import check_channels
 from densevit.configure.checks import check_config
 from densevit.configure.loading import task_of
-from densevit.console import log_to_file, say
+from densevit.console import say
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.logs import quiet_logger, warnings_logged
@@ -27,7 +26,7 @@ from densevit.engine.runner import Runner
 from densevit.engine.training.history import scalars
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
-from densevit.engine.training.work_folder import WorkFolder
+from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 
 
@@ -107,15 +106,6 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
                 "The GPU ran out of memory. Set model.backbone.with_cp=True, or keep the total batch with a "
                 "smaller train_dataloader.batch_size and a larger optim_wrapper.accumulative_counts."
             ) from error
-        except RuntimeError as error:
-            if not (misfit := re.search(r"to have (\d+) channels, but got (\d+)", str(error))):
-                raise
-            log_to_file(traceback.format_exc())
-            raise UserError(
-                f"A layer of the model takes {misfit[1]} channels, and is given {misfit[2]}. "
-                "After a change of backbone, in_channels must follow: "
-                "`densevit init CONFIG --backbone NAME --out FILE` sets them."
-            ) from error
-        except UserError as error:
-            # A loader's worker puts its traceback in front of the message.
-            raise UserError(str(error).rpartition("errors.UserError: ")[2].strip()) from error
+        except RuntimeError:
+            check_channels(config)
+            raise

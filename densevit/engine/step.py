@@ -9,10 +9,12 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from densevit.engine.batches.order import reseed
-from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import autocast, send
-from densevit.engine.training.optimizer import build_optimizer
-from densevit.engine.training.running_statistics import RunningStatistics
+from densevit.engine.optimizer import build_optimizer
+from densevit.engine.running_statistics import RunningStatistics
+
+LEAST_LOSS_SCALE = 2**-4
 
 
 class TrainStep:
@@ -33,10 +35,29 @@ class TrainStep:
         self.optimizer = self.optim_wrapper.optimizer
         self.clipping = dict(optim_wrapper.get("clip_grad") or {})
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
+        self.has_loss_scale = precision != "fp16"
         self.statistics = RunningStatistics(self.model)
 
     def __call__(self, batches: Sequence[Any]) -> dict[str, Tensor]:
         """Takes collated batches or `Batch`es. Returns losses, `grad_norm` and `skipped`, on the device."""
+        values = self._attempt(batches)
+        if not self.has_loss_scale:
+            # The scale starts too high, and halves with each overflow. Skipping these steps would use up a
+            # short run, so the first is repeated until it counts.
+            start = self.scaler.get_scale()
+            while values["skipped"] and self.scaler.get_scale() >= LEAST_LOSS_SCALE:
+                values = self._attempt(batches)
+            self.has_loss_scale = not values["skipped"]
+            if not self.has_loss_scale:  # the batch was at fault
+                self.scaler.update(start)
+        return values
+
+    def restore_loss_scale(self, saved: dict[str, Any]) -> None:
+        if saved:
+            self.scaler.load_state_dict(saved)
+            self.has_loss_scale = True
+
+    def _attempt(self, batches: Sequence[Any]) -> dict[str, Tensor]:
         before = self.statistics.read()
         values = self.accumulate(batches)
         self.scaler.unscale_(self.optimizer)

@@ -46,7 +46,7 @@ def test_a_stopped_search_goes_on_inside_its_candidate(tmp_path, monkeypatch):
 
     def save_then_stop(saver, name):
         save(saver, name)
-        steps.append((saver.folder.path.name, saver.loop.iter))
+        steps.append((saver.folder.path.name, saver.state.iter))
         if steps[-1] == ("c-c-c-cA", 1):
             raise KeyboardInterrupt
 

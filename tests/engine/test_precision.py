@@ -9,7 +9,7 @@ from tiny_runs import first_batches
 
 from densevit.configure.loading import load_config, task_of
 from densevit.configure.overrides import set_pretrained
-from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import autocast, choose_device, send, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.step import TrainStep

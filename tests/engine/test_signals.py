@@ -7,7 +7,7 @@ import real_processes
 from real_processes import kill, started, wait_until, with_hook
 from tiny_runs import arguments, assert_same_run, history, names_in, newest, train
 
-from densevit.engine.training.work_folder import WorkFolder
+from densevit.engine.work_folder import WorkFolder
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])

@@ -8,7 +8,7 @@ from tiny_runs import first_batches, history, names_in, train
 
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.loading import load_config
-from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import map_tensors, to_device
 from densevit.engine.step import TrainStep
 from densevit.engine.training import headroom, monitor

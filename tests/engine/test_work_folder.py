@@ -6,8 +6,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_runs import assert_same_run, history, names_in, newest, train
 
+from densevit.engine import work_folder
 from densevit.engine.evaluation import Evaluation
-from densevit.engine.training import saving, work_folder
+from densevit.engine.training import saving
 
 
 def test_a_run_leaves_curves_and_tensorboard_events(finished):
@@ -83,9 +84,8 @@ def test_a_full_disk_spares_the_last_checkpoint(upernet, finished, tmp_path):
 
 def test_the_best_is_kept_across_a_resume_and_old_checkpoints_are_pruned(upernet, tmp_path, monkeypatch):
     scores = {1: 10.0, 2: 30.0, 3: 20.0, 4: 25.0}
-    monkeypatch.setattr(
-        Evaluation, "run", lambda self: dict(aAcc=self.runner.iter, mIoU=scores[self.runner.iter])
-    )
+    rows = (dict(aAcc=step, mIoU=score) for step, score in scores.items())
+    monkeypatch.setattr(Evaluation, "run", lambda self: next(rows))
     options = {
         "train_cfg.val_interval": 1,
         "default_hooks.checkpoint.interval": 2,

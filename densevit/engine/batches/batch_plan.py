@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from mmengine import Config
 
-from densevit.errors import UserError
+from densevit.errors import require_count
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,3 @@ def plan_batch(config: Config, processes: int) -> BatchPlan:
     if size <= total < size * processes and total % processes == 0:
         size = total // processes
     return BatchPlan(size, max(1, round(total / (size * processes))), processes)
-
-
-def require_count(key: str, value: object) -> int:
-    """`value` as an int, for a config's key that counts something."""
-    if not isinstance(value, int | float) or value < 1 or value % 1:
-        raise UserError(f"{key} must be a whole number of 1 or more, not {value!r}.")
-    return int(value)

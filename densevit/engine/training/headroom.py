@@ -3,7 +3,7 @@
 import torch
 from mmengine.dist import all_reduce
 
-from densevit.engine.batches.step_loader import Batch
+from densevit.engine.batches.workers import Batch
 from densevit.engine.step import TrainStep
 
 # The rest is for fragmentation, cuDNN's workspace and validation.

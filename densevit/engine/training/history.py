@@ -66,6 +66,10 @@ def scalars(metrics: dict[str, Any]) -> Row:
     }
 
 
+def describe(row: Row) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in row.items())
+
+
 def is_headline(metric: str) -> bool:
     """Not COCO's recalls, nor its scores by object size."""
     return not re.search(r"AR(_[sml])?@|_[sml]$", metric)

@@ -1,87 +1,99 @@
 """Watches the steps' results: logs them, and notices skipped steps and a request to stop."""
 
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from statistics import fmean
 
 import torch
+from mmengine.visualization import Visualizer
 from torch import Tensor, distributed
 
-from densevit.console import log_to_file, warn
-from densevit.engine.progress import LONGEST_SILENCE, Means, Pace, describe
-from densevit.engine.training.history import scalars
+from densevit.console import Progress, log_to_file, warn
+from densevit.engine.step import TrainStep
+from densevit.engine.training.history import describe, scalars
 from densevit.engine.training.readout import Readout
+from densevit.engine.training.state import TrainState
+from densevit.engine.training.stopping import StopRequest
 from densevit.errors import UserError
 
-if TYPE_CHECKING:
-    from densevit.engine.training.loop import TrainLoop
-
-# fp16 may rightly skip 16 steps in a row at the start, while its loss scale falls from 2^16.
 MOST_SKIPS = 20
 GPU_DELAY = 2
+# However slow the steps and however long the log interval, a line appears after this many seconds.
+LONGEST_SILENCE = 60
 
 
 class Monitor:
-    def __init__(self, loop: "TrainLoop", interval: int) -> None:
-        self.loop = loop
+    def __init__(
+        self, state: TrainState, step: TrainStep, stop: StopRequest, visualizer: Visualizer, interval: int
+    ) -> None:
+        self.state, self.step, self.stop, self.visualizer = state, step, stop, visualizer
         # A short run still gets a curve.
-        self.interval = max(1, min(interval, loop.max_iters // 20))
-        self.readout = Readout(GPU_DELAY if loop.step.device.type == "cuda" else 0)
-        self.pace = Pace(loop.iter, loop.max_iters)
-        self.means = Means()
+        self.interval = max(1, min(interval, state.max_iters // 20))
+        self.readout = Readout(GPU_DELAY if step.device.type == "cuda" else 0)
+        self.first = state.iter + 1
+        self.progress = self._progress_from(state.iter)
+        self.unlogged: dict[str, list[float]] = defaultdict(list)
         self.latest: dict[str, float] = {}
         self.skips_in_a_row = 0
         self.stop_signal = 0  # the same on all processes
 
+    def add(self, **values: float) -> None:
+        """Values whose means go into the next line of the log."""
+        for name, value in values.items():
+            self.unlogged[name].append(value)
+
     def watch(self, values: dict[str, Tensor]) -> dict[str, float]:
-        """Takes a step's values on the device, and returns the latest that have reached the host."""
-        loop, pace = self.loop, self.pace
-        if loop.step.ddp:
-            values["stop"] = torch.full((), float(loop.stop.number), device=loop.step.device)
+        """Takes the current step's values on the device, and returns the latest that the host has."""
+        state, number = self.state, self.state.iter + 1
+        if self.step.ddp:
+            values["stop"] = torch.full((), float(self.stop.number), device=self.step.device)
             distributed.all_reduce(values["stop"], distributed.ReduceOp.MAX)
         else:
-            self.stop_signal = loop.stop.number
-        pace.advance()
-        is_last = pace.done == pace.total
+            self.stop_signal = self.stop.number
+        is_last = number == state.max_iters
         for row in self.readout.exchange(values, flush=is_last):
             self._receive(row)
-        is_due = is_last or pace.done % self.interval == 0
-        if is_due:
-            self._log()
-        if self.latest and (is_due or pace.done == pace.start + 1 or pace.is_silent_for(LONGEST_SILENCE)):
-            epoch = f"epoch {loop.epoch + 1}/{loop.max_epochs}  " if loop.by_epoch else ""
-            loss = loop.history.train[-1].get("loss") if is_due else None
-            pace.say(f"{epoch}step", f"loss {loss or self.latest['loss']:.4f}  lr {self._rate():.2e}  ")
+        is_due = is_last or number % self.interval == 0
+        shown = self.latest | (self._log(number) if is_due else {})
+        self.progress.desc = f"epoch {state.epoch + 1}/{state.max_epochs}  step" if state.by_epoch else "step"
+        if "loss" in shown:
+            self.progress.postfix = f"loss {shown['loss']:.4f}  lr {self._rate():.2e}"
+        self.progress.advance(show=is_due or number == self.first)
+        if number == self.first:  # it paid for start-up, so it says little about the time left
+            self.progress = self._progress_from(number)
         return self.latest
+
+    def _progress_from(self, step: int) -> Progress:
+        return Progress(None, "step", LONGEST_SILENCE, initial=step, total=self.state.max_iters)
 
     def _receive(self, row: dict[str, float]) -> None:
         self.stop_signal = int(row.pop("stop", 0)) or self.stop_signal
-        self.means.add({"skipped": row["skipped"]})
+        self.add(skipped=row["skipped"])
         if not row.pop("skipped"):
             self.skips_in_a_row = 0
             self.latest = row
-            self.means.add(row)
+            self.add(**row)
             return
         self.skips_in_a_row += 1
-        step = self.loop.step
-        if self.skips_in_a_row >= min(MOST_SKIPS, self.pace.total):
+        if self.skips_in_a_row >= min(MOST_SKIPS, self.state.max_iters):
             raise UserError(
                 f"{self.skips_in_a_row} steps in a row had a loss or gradients that are not finite, and were "
                 "skipped. Check the labels, lower the learning rate, or try --precision fp32. The "
                 "checkpoints hold no such step."
             )
-        if self.skips_in_a_row == 1 and step.precision != "fp16":  # fp16 finds its loss scale by overflowing
-            number = self.pace.done - len(self.readout.pending)
+        if self.skips_in_a_row == 1 and self.step.precision != "fp16":  # which tries larger loss scales
+            number = self.state.iter + 1 - len(self.readout.pending)
             warn(f"Skipped step {number}: its loss or gradients are not finite.")
 
-    def _log(self) -> None:
-        runner, step = self.loop.runner, self.pace.done
-        row = scalars(self.means.take()) | {"lr": self._rate()}
-        if row["lr"] == 0 and step < self.pace.total:
+    def _log(self, number: int) -> dict[str, float]:
+        row = scalars({name: fmean(values) for name, values in self.unlogged.items()}) | {"lr": self._rate()}
+        self.unlogged.clear()
+        if row["lr"] == 0 and number < self.state.max_iters:
             warn("The learning rate is 0, so nothing is learnt. Check param_scheduler against train_cfg.")
-        self.loop.history.train.append(dict(row, step=step))
-        runner.visualizer.add_scalars(row, step=step)
-        log_to_file(f"step {step}  {describe(row)}")
-        runner.message_hub.log_scalars.clear()  # each update copies a scalar's whole past
+        self.state.history.train.append(dict(row, step=number))
+        self.visualizer.add_scalars(row, step=number)
+        log_to_file(f"step {number}  {describe(row)}")
+        return row
 
     def _rate(self) -> float:
         """The rate before any multiplier."""
-        return next(iter(self.loop.step.optim_wrapper.get_lr().values()))[0]
+        return next(iter(self.step.optim_wrapper.get_lr().values()))[0]

@@ -1,20 +1,22 @@
 """Continues a run from its checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from mmengine import Config
-from mmengine.hooks import ParamSchedulerHook
 
 from densevit.checkpoints.filling import fit
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.reading import locate, read_checkpoint
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan
-from densevit.engine.training.loop import TrainLoop
-from densevit.engine.training.optimizer import load_optimizer_state
-from densevit.engine.training.work_folder import WorkFolder
+from densevit.engine.batches.step_loader import StepLoader
+from densevit.engine.optimizer import load_optimizer_state
+from densevit.engine.step import TrainStep
+from densevit.engine.training.state import TrainState
+from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 
 
@@ -58,25 +60,21 @@ class Resumption:
     def plan(self) -> BatchPlan:
         return BatchPlan(**self.meta["batch"])
 
-    def restore(self, loop: TrainLoop) -> None:
-        checkpoint, step = self.checkpoint, loop.step
-        self._check_data(loop)
+    def restore(self, state: TrainState, step: TrainStep, call_hook: Callable[..., None]) -> None:
+        checkpoint = self.checkpoint
         if fault := fit(step.model, checkpoint["state_dict"]).fault():
             raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
-        loop.runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
+        call_hook("after_load_checkpoint", checkpoint=checkpoint)
         step.model.load_state_dict(checkpoint["state_dict"])
         load_optimizer_state(step.optimizer, step.model, checkpoint["optimizer"])
-        if checkpoint["loss_scaler"]:
-            step.scaler.load_state_dict(checkpoint["loss_scaler"])
-        loop.history.read(self.path.parent, self.step)
-        _replay_schedule(loop)
+        step.restore_loss_scale(checkpoint["loss_scaler"])
+        state.history.read(self.path.parent, self.step)
         self.checkpoint = {"meta": self.meta}  # the run holds this object, and need not hold the tensors
-        say(f"Resumed from {self.path} after step {self.step} of {loop.max_iters}.")
+        say(f"Resumed from {self.path} after step {self.step} of {state.max_iters}.")
 
-    def _check_data(self, loop: TrainLoop) -> None:
-        loader = loop.dataloader
+    def check_data(self, loader: StepLoader, by_epoch: bool) -> None:
         check_classes(self.checkpoint, self.path, getattr(loader.dataset, "metainfo", {}).get("classes"))
-        if loop.by_epoch and len(loader) != self.meta["steps_per_epoch"]:
+        if by_epoch and len(loader) != self.meta["steps_per_epoch"]:
             raise UserError(
                 f"An epoch had {self.meta['steps_per_epoch']} steps of {self.plan.total} images and now has "
                 f"{len(loader)} of {loader.plan.total}, which would shift the schedule. Resume with the same "
@@ -84,16 +82,3 @@ class Resumption:
             )
         if loader.plan.total != self.plan.total:
             warn(f"The run had {self.plan.total} images a step, and goes on with {loader.plan.total}.")
-
-
-def _replay_schedule(loop: TrainLoop) -> None:
-    """Steps the config's schedulers to where the run is. Their saved state would undo a longer schedule."""
-    scores = {row["step"]: row for row in loop.history.val}
-    for hook in loop.runner.hooks:
-        if isinstance(hook, ParamSchedulerHook):
-            for step in range(1, loop.iter + 1):
-                hook.after_train_iter(loop.runner, step - 1)
-                if step % loop.epoch_length == 0:
-                    hook.after_train_epoch(loop.runner)
-                if step in scores:
-                    hook.after_val_epoch(loop.runner, scores[step])

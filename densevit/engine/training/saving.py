@@ -1,19 +1,18 @@
 """When a run saves, and which checkpoint is its best. Reads the config's `default_hooks.checkpoint`."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from mmengine.dist import is_main_process
 
 from densevit.checkpoints.format import write_checkpoint
-from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import read_checkpoint
 from densevit.console import say, warn
-from densevit.engine.training.optimizer import optimizer_state
+from densevit.engine.training.state import TrainState
+from densevit.engine.work_folder import WorkFolder
 from densevit.errors import unknown_name
-
-if TYPE_CHECKING:
-    from densevit.engine.training.loop import TrainLoop
 
 # However long the config's interval, a kill loses no more seconds of work than this.
 LONGEST_UNSAVED = 30 * 60
@@ -22,13 +21,17 @@ _READ = {"type", "by_epoch", "interval", "max_keep_ckpts", "save_best", "rule"}
 
 
 class Saver:
-    """Only rank 0 writes."""
+    """`snapshot(resumable)` gives a checkpoint's content. Only rank 0 writes, bar a `rescue`."""
 
-    def __init__(self, loop: "TrainLoop", options: Mapping[str, Any]) -> None:
-        self.loop = loop
-        self.runner = loop.runner
-        self.folder = self.runner.folder
-        self.by_epoch = loop.by_epoch and options.get("by_epoch", True)
+    def __init__(
+        self,
+        state: TrainState,
+        folder: WorkFolder,
+        options: Mapping[str, Any],
+        snapshot: Callable[[bool], dict[str, Any]],
+    ) -> None:
+        self.state, self.folder, self.snapshot = state, folder, snapshot
+        self.by_epoch = state.by_epoch and options.get("by_epoch", True)
         # mmengine's default, by epoch, means never in a run that counts iterations.
         self.interval = (
             options.get("interval", -1) if self.by_epoch or not options.get("by_epoch", True) else -1
@@ -36,33 +39,37 @@ class Saver:
         self.keep = options.get("max_keep_ckpts", -1)
         self.metrics = _as_list(options.get("save_best") or "auto")
         self.rules = _as_list(options.get("rule"))
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_iter = time.monotonic(), state.iter
         self.last: Path | None = None
         if ignored := sorted(set(options) - _READ):
             warn(f"These keys of default_hooks.checkpoint have no effect: {', '.join(ignored)}.")
 
     def after_step(self, needed: bool) -> None:
         """Saves on schedule. If `needed` or overdue, saves an interim checkpoint, which the next replaces."""
-        loop = self.loop
-        count, inside = divmod(loop.iter, len(loop.dataloader)) if self.by_epoch else (loop.iter, 0)
-        if not inside and (loop.iter == loop.max_iters or (self.interval > 0 and count % self.interval == 0)):
+        state = self.state
+        count, inside = divmod(state.iter, state.epoch_length) if self.by_epoch else (state.iter, 0)
+        if not inside and (
+            state.iter == state.max_iters or (self.interval > 0 and count % self.interval == 0)
+        ):
             self.save(f"{'epoch' if self.by_epoch else 'iter'}_{count}.pth")
         elif needed or time.monotonic() - self.saved_at > LONGEST_UNSAVED:
-            self.save(f"interim_iter_{loop.iter}.pth")
+            self.save(f"interim_iter_{state.iter}.pth")
 
-    def save(self, name: str) -> None:
-        self.last, self.saved_at = self.folder.path / name, time.monotonic()
-        if self.runner.rank == 0:
-            step = self.loop.step
-            state = dict(
-                optimizer=optimizer_state(step.optimizer, step.model), loss_scaler=step.scaler.state_dict()
-            )
-            self.loop.history.write(self.folder.path)
-            self.folder.save(self._checkpoint(**state), name, self.keep)
+    def rescue(self) -> None:
+        """Saves from this process, whatever its rank: the others are already waiting in the next step."""
+        if self.saved_iter < self.state.iter:
+            self.save(f"interim_iter_{self.state.iter}.pth", any_rank=True)
+
+    def save(self, name: str, any_rank: bool = False) -> None:
+        self.last, self.saved_at, self.saved_iter = self.folder.path / name, time.monotonic(), self.state.iter
+        if any_rank or is_main_process():
+            with self.folder.saving:
+                self.state.history.write(self.folder.path)
+                self.folder.save(self.snapshot(True), name, self.keep)
 
     def keep_best(self, scores: dict[str, float]) -> None:
         """Writes best.pth for the first metric of `save_best`, and best_<metric>.pth for any other."""
-        if self.runner.rank != 0 or not scores:
+        if not is_main_process() or not scores:
             return
         for number, wanted in enumerate(self.metrics):
             metric = _find_metric(wanted, scores)
@@ -72,26 +79,10 @@ class Saver:
             # The file itself is the record: a resumed run may repeat steps that came after its checkpoint.
             record = read_checkpoint(path)["meta"].get("scores", {}).get(metric) if path.exists() else None
             if record is None or sign * scores[metric] > sign * record:
-                checkpoint = self._checkpoint()
+                checkpoint = self.snapshot(False)
                 checkpoint["meta"]["scores"] = scores
                 write_checkpoint(checkpoint, path)
                 say(f"The best {metric} so far: saved {path}")
-
-    def _checkpoint(self, **state: Any) -> dict[str, Any]:
-        loop, runner = self.loop, self.runner
-        meta = dict(
-            cfg=runner.config_text,
-            dataset_meta=getattr(loop.dataloader.dataset, "metainfo", {}),
-            normalisation=normalisation_of(loop.step.model),
-            seed=runner.seed,
-            iter=loop.iter,
-            epoch=loop.epoch,
-            batch=vars(loop.dataloader.plan),
-            steps_per_epoch=len(loop.dataloader),
-        )
-        checkpoint = dict(meta=meta, state_dict=loop.step.model.state_dict(), **state)
-        runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
-        return checkpoint
 
 
 def _find_metric(wanted: str, scores: Mapping[str, float]) -> str:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from mmengine import Config
 from mmengine.dist import barrier
 
-from densevit.checkpoints.normalisation import adopt_normalisation
+from densevit.checkpoints.normalisation import adopt_normalisation, normalisation_of
 from densevit.configure.loading import task_of
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
@@ -18,12 +19,15 @@ from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.logs import muted
+from densevit.engine.optimizer import optimizer_state
 from densevit.engine.runner import Runner, building
 from densevit.engine.step import TrainStep
 from densevit.engine.training.headroom import batches_that_fit
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.resuming import Resumption
+from densevit.engine.training.saving import Saver
 from densevit.engine.training.starting import initialise
+from densevit.engine.training.state import TrainState
 from densevit.errors import UserError
 
 
@@ -60,7 +64,11 @@ class Trainer(Runner):
         with building("optim_wrapper"):
             step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
         self.optim_wrapper = step.optim_wrapper
-        self._train_loop = loop = TrainLoop(self, self._build_loader(plan, step), step, self.first_step)
+        loader = self._build_loader(plan, step)
+        state = TrainState.at(self.first_step, config.train_cfg, len(loader))
+        saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
+        saver = Saver(state, self.folder, saving, partial(self._snapshot, step, loader))
+        self._train_loop = loop = TrainLoop(self, state, loader, step, saver)
         if config.get("param_scheduler"):
             with building("param_scheduler"):
                 self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
@@ -68,10 +76,12 @@ class Trainer(Runner):
             self._val_loop = self.build_evaluation("val", "fp32")
         self.call_hook("before_run")
         if resumed:
-            resumed.restore(loop)
+            resumed.check_data(loader, state.by_epoch)
+            resumed.restore(state, step, self.call_hook)
+            loop.replay_schedule()
         self.compile(step.model, self.compilation, varying_sizes=not self.fixed_size, training=True)
-        self._announce(loop.dataloader.plan)
-        self._enter_folder(loop)
+        self._announce(loader.plan)
+        self._enter_folder(saver)
         loop.run()
         self.call_hook("after_run")
         self.visualizer.close()
@@ -114,6 +124,24 @@ class Trainer(Runner):
                 plan = plan.enlarged(batches_that_fit(step, next(steps)[0]))
         return loader_for(plan)
 
+    def _snapshot(self, step: TrainStep, loader: StepLoader, resumable: bool) -> dict[str, Any]:
+        meta = dict(
+            cfg=self.config_text,
+            dataset_meta=getattr(loader.dataset, "metainfo", {}),
+            normalisation=normalisation_of(step.model),
+            seed=self.seed,
+            iter=self.iter,
+            epoch=self.epoch,
+            batch=vars(loader.plan),
+            steps_per_epoch=len(loader),
+        )
+        checkpoint = dict(meta=meta, state_dict=step.model.state_dict())
+        if resumable:
+            checkpoint["optimizer"] = optimizer_state(step.optimizer, step.model)
+            checkpoint["loss_scaler"] = step.scaler.state_dict()
+        self.call_hook("before_save_checkpoint", checkpoint=checkpoint)
+        return checkpoint
+
     def _announce(self, plan: BatchPlan) -> None:
         recipe = recipe_total(self.cfg)
         why = ", as in the recipe" if recipe == plan.total else ""
@@ -122,16 +150,16 @@ class Trainer(Runner):
             warn(f"The recipe has {recipe} images a step. --auto-scale-lr adapts its learning rate instead.")
         say(f"The log is {self.logger.log_file}")
 
-    def _enter_folder(self, loop: TrainLoop) -> None:
+    def _enter_folder(self, saver: Saver) -> None:
         """Comes last, so that a run which fails to start leaves the folder as it was."""
         if self.resumed and self.resumed.in_place:
-            loop.saver.last = self.resumed.path
+            saver.last = self.resumed.path
             return
         barrier()  # the weights may have come from this folder
         if self.rank == 0:
             self.folder.make_way()
         if self.resumed:
-            loop.saver.after_step(needed=True)
+            saver.after_step(needed=True)
 
     @property
     def last_checkpoint(self) -> Path:

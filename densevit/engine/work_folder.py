@@ -28,6 +28,7 @@ class WorkFolder:
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise UserError(f"Cannot write to {path}: {error.strerror}. Give another --work-dir.") from error
+        self.saving = FileLock(self.path / ".saving")  # several ranks may fail, and save, at once
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -82,7 +83,10 @@ class WorkFolder:
 
     def make_way(self) -> None:
         """Moves what an earlier run left into a folder of its own."""
-        files = self.checkpoints() + [path for path in self.path.iterdir() if _RESULTS.fullmatch(path.name)]
+        results = [path for path in self.path.iterdir() if _RESULTS.fullmatch(path.name)]
+        self.set_aside(self.checkpoints() + results, "an earlier run's files")
+
+    def set_aside(self, files: list[Path], what: str) -> None:
         if files:
             aside = self.path / time.strftime("earlier_%Y%m%d_%H%M%S")
             if aside.exists():
@@ -90,4 +94,4 @@ class WorkFolder:
             aside.mkdir(exist_ok=True)
             for path in files:
                 path.rename(aside / path.name)
-            say(f"Moved an earlier run's files to {aside}")
+            say(f"Moved {what} to {aside}")
