@@ -3,7 +3,9 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from densevit.ops.linear import linear
+from densevit.layers.linear import Linear
+from densevit.layers.recompute import recompute
+from densevit.ops.cpu.bands import in_bands
 
 
 class MLP(nn.Module):
@@ -11,13 +13,26 @@ class MLP(nn.Module):
 
     def __init__(self, width: int, hidden: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc1 = Linear(width, hidden)
+        self.fc2 = Linear(hidden, width)
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.dropout(F.gelu(linear(x, self.fc1.weight, self.fc1.bias)))
-        return self.dropout(linear(hidden, self.fc2.weight, self.fc2.bias))
+        hidden = self.dropout(F.gelu(self.fc1(x)))
+        return self.dropout(self.fc2(hidden))
+
+
+class NormedMLP(nn.Module):
+    """LayerNorm, Linear, GELU, Linear. To save memory, it keeps neither the norm's output nor the GELU's."""
+
+    def __init__(self, norm: nn.Module, fc1: nn.Linear, fc2: nn.Linear) -> None:
+        super().__init__()
+        self.norm, self.fc1, self.fc2 = norm, fc1, fc2
+
+    @in_bands()
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = recompute(lambda x: self.fc1(self.norm(x)), x, cheap=True)
+        return recompute(lambda hidden: self.fc2(F.gelu(hidden)), hidden, cheap=True)
 
 
 def init_linears(model: nn.Module) -> None:

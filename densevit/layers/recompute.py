@@ -5,31 +5,27 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from densevit.ops import backend
 
 
-def lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Calls cheap steps that end in a matmul or a convolution, and keeps only `inputs` for the backward pass.
+def recompute(function: Callable[..., Any], *inputs: Any, cheap: bool = False) -> Any:
+    """Calls `function` and keeps only `inputs`: the backward pass runs it again, bar BatchNorm's update.
 
-    That pass repeats the cheap steps alone: torch stops recomputing once it has the last step's operands.
-    The steps must neither draw random numbers nor update BatchNorm.
+    A `cheap` function is a few light steps and then a matrix product, and is recomputed only when memory
+    counts. The product is not repeated, since torch stops once it has the last step's operands.
     """
-    if backend.is_plain() or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (cheap and not backend.saves_memory(inputs[0])):
         return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
-def recompute(module: nn.Module, *inputs: Any) -> Any:
-    """Calls `module` and keeps no activations: the backward pass runs it again, bar BatchNorm's update."""
-    norms = [norm for norm in module.modules() if isinstance(norm, _BatchNorm) and norm.training]
+    parts = function.modules() if isinstance(function, nn.Module) else ()
+    norms = [norm for norm in parts if isinstance(norm, _BatchNorm) and norm.training]
     if not norms or torch.compiler.is_compiling():  # the compiler applies each update once by itself
-        return checkpoint(module, *inputs, use_reentrant=False)
+        return checkpoint(function, *inputs, use_reentrant=False)
     return checkpoint(
-        module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _scratch_statistics(norms))
+        function, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _scratch_statistics(norms))
     )
 
 

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from densevit.errors import UserError, unknown_name
+from densevit.layers.linear import Linear
 from densevit.layers.patches import on_tokens, pad_to_multiple
 from densevit.layers.positions import join_axes, sincos
 from densevit.layers.window_partition import join_windows, split_windows
 from densevit.ops.attention import attention
-from densevit.ops.linear import linear
 from densevit.ops.local_attention import local_attention
 
 POSITIONS = ("relative", "absolute", "none")
@@ -51,9 +51,9 @@ class SASA(nn.Module):
             raise UserError("Without keys the logits come from the relative term: use position='relative'.")
         self.stride, self.window, self.heads = stride, window, heads
         self.absolute, self.scaled, self.masked = position == "absolute", scaled, masked
-        self.query = nn.Linear(channels, width, bias=False)
-        self.key = nn.Linear(channels, width, bias=False) if keys else None
-        self.value = nn.Linear(channels, width, bias=False)
+        self.query = Linear(channels, width, bias=False)
+        self.key = Linear(channels, width, bias=False) if keys else None
+        self.value = Linear(channels, width, bias=False)
         for weight in self.parameters():
             nn.init.normal_(weight, std=channels**-0.5)
         size = width // heads
@@ -63,8 +63,8 @@ class SASA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1)
         placed = x + sincos(x) if self.absolute else x
-        q, v = linear(placed, self.query.weight), linear(x, self.value.weight)
-        k = torch.zeros_like(q) if self.key is None else linear(placed, self.key.weight)
+        q, v = self.query(placed), self.value(x)
+        k = torch.zeros_like(q) if self.key is None else self.key(placed)
         q, k, v = (part.unflatten(3, (self.heads, -1)) for part in (q, k, v))
         if self.scaled:
             q = q * q.shape[-1] ** -0.5
@@ -95,15 +95,15 @@ class BlockAttention(nn.Module):
 
     def __init__(self, width: int, values: str) -> None:
         super().__init__()
-        self.query = nn.Linear(3, width, bias=False)
-        self.key = nn.Linear(3, width, bias=False)
+        self.query = Linear(3, width, bias=False)
+        self.key = Linear(3, width, bias=False)
         self.value: nn.Module
         if values == "spatial":
             self.value = SpatialValues(width, self.SIDE)
         elif values == "conv":
             self.value = nn.Conv2d(3, width, 3, padding=1, bias=False)
         else:
-            self.value = nn.Linear(3, width, bias=False)
+            self.value = Linear(3, width, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = pad_to_multiple(images.permute(0, 2, 3, 1), self.SIDE)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from densevit.layers.linear import Linear
 from densevit.layers.positions import offset_index
 from densevit.ops.attention import attention
-from densevit.ops.linear import linear
 from densevit.ops.local_attention import local_attention
 
 Grid = tuple[int, int]
@@ -18,13 +18,13 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, qkv_bias: bool = True, dropout: float = 0.0) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width, qkv_bias)
-        self.proj = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width, qkv_bias)
+        self.proj = Linear(width, width)
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
-        q, k, v = linear(x, self.qkv.weight, self.qkv.bias).unflatten(2, (3, self.heads, -1)).unbind(2)
-        return self.dropout(linear(self.attend(q, k, v, grid).flatten(2), self.proj.weight, self.proj.bias))
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)
+        return self.dropout(self.proj(self.attend(q, k, v, grid).flatten(2)))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
         """Inputs and output are B x N x heads x d."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from densevit.ops import backend
-from densevit.ops.depthwise import depthwise
+from densevit.ops.convolutions import depthwise
 
 
 def factorized_attention(qkv: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def factorized_attention(qkv: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     Returns:
         [B, H, W, paths, heads, d].
     """
-    if backend.is_triton(qkv):
+    if backend.uses_kernel(factorized_attention, qkv, kernel, bias):
         from densevit.ops.triton import factorized_attention as kernels
 
         return kernels.factorized_attention(qkv, kernel, bias)

@@ -37,7 +37,7 @@ def local_attention(
     k, v = k.to(q.dtype), v.to(q.dtype)
     if backend.is_plain():
         return unfolded_attention(q, k, v, window, relative, masked)
-    if backend.is_triton(q):
+    if backend.uses_kernel(local_attention, q, k, v, window, relative, masked):
         from densevit.ops.triton.local_attention import LocalAttention
 
         return LocalAttention.apply(q, k, v, window, relative, masked)

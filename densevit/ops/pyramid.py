@@ -24,9 +24,10 @@ def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tens
         enlarged = F.interpolate(coarse, fine.shape[2:], mode="bilinear", align_corners=align_corners)
         return fine + (enlarged if kernel is None else F.conv2d(enlarged, kernel, padding=side // 2))
 
+    uses_kernel = backend.uses_kernel(add_enlarged, fine, coarse, align_corners, kernel)
     fine, coarse = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
     taps = None if kernel is None else kernel.permute(2, 3, 0, 1).flatten(1, 2)  # [side, side * O, I]
-    if backend.is_triton(fine):
+    if uses_kernel:
         from densevit.ops.triton.pyramid import enlarge_shift_add
 
         tapped = coarse if taps is None else linear(coarse, taps.flatten(0, 1))

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from densevit.ops import backend
+from densevit.ops.cpu import argmax as cpu
 from densevit.ops.resampling import bands, resize_tile, tile_side
 from densevit.ops.upload import upload
 
@@ -19,7 +19,7 @@ def resized_argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """`resized_logits(...).argmax(0)`. The matrices are on the host, mostly zero and never negative."""
     if backend.is_plain():
         return resized_logits(logits, down, across).argmax(0)
-    if backend.is_triton(logits):
+    if backend.uses_kernel(resized_argmax, logits, down, across):
         from densevit.ops.triton.resized_argmax import argmax
 
         return argmax(logits, down, across)
@@ -40,9 +40,4 @@ def _best(source: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """The labels of one tile, from its source [h, 1, K, w]."""
     if not source.is_cpu:
         return resize_tile(source, down, across)[:, 0].argmax(1)
-    # A class that is below one other class all over the source cannot win anywhere in the tile.
-    leader = source[:, :, source.sum((0, 1, 3)).argmax(), None]
-    rivals = (~(source < leader).all((0, 1, 3))).nonzero()[:, 0]
-    # On a CPU argmax is not vectorised, but max pooling is.
-    classes_as_pixels = resize_tile(source[:, :, rivals], down, across).permute(0, 3, 2, 1)
-    return rivals[F.max_pool2d(classes_as_pixels, (len(rivals), 1), return_indices=True)[1][..., 0, 0]]
+    return cpu.best_classes(source, down, across)

@@ -31,7 +31,7 @@ def resized_cross_entropy(
         full = F.interpolate(logits, labels.shape[1:], mode="bilinear", align_corners=align_corners)
         losses = F.cross_entropy(full, labels, reduction="none")
         return (losses * weights).sum(), full.gather(1, labels[:, None])[:, 0] == full.amax(1)
-    if backend.is_triton(logits):
+    if backend.uses_kernel(resized_cross_entropy, logits, labels, weights, align_corners):
         from densevit.ops.triton.resized_cross_entropy import cross_entropy
 
         return cross_entropy(logits, labels, weights, align_corners)

@@ -12,7 +12,7 @@ from densevit.benchmark.operations import count_operations
 from densevit.benchmark.profiling import top_kernels
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.benchmark.timing import time_alternately
-from densevit.layers.recompute import lean
+from densevit.layers.recompute import recompute
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -97,7 +97,7 @@ def test_synchronisations_are_those_of_the_path_for_a_gpu():
     def branching(x):
         return x[x > 0].exp() if x.is_cpu else x.exp().exp()
 
-    assert not count_synchronisations(lambda: lean(branching, x).sum().backward())
+    assert not count_synchronisations(lambda: recompute(branching, x).sum().backward())
     assert x.is_cpu
 
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from kernel_checks import assert_matches_definition
 from torch.nn import functional as F
 
-from densevit.ops import backend, conv3x3
-from densevit.ops.depthwise import depthwise
+from densevit.ops import backend
+from densevit.ops.convolutions import conv3x3, depthwise
+from densevit.ops.cpu import winograd
 from densevit.ops.linear import grouped_linear, linear
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
@@ -57,10 +58,8 @@ def test_depthwise(size, side):
 @given(large, st.booleans(), st.booleans())
 def test_winograd_convolution(size, biased, channels_last):
     x = leaf(2, *size, 5).movedim(3, 1) if channels_last else leaf(2, 5, *size)
-    with mock.patch.multiple(conv3x3, LEAST_CHANNELS=1, LEAST_PIXELS=1, BAND_PIXELS=256):
-        assert_matches_definition(
-            conv3x3.conv3x3, x, leaf(3, 5, 3, 3), leaf(3) if biased else None, name="auto"
-        )
+    with mock.patch.multiple(winograd, LEAST_CHANNELS=1, LEAST_PIXELS=1, BAND_PIXELS=256):
+        assert_matches_definition(conv3x3, x, leaf(3, 5, 3, 3), leaf(3) if biased else None, name="auto")
 
 
 @given(small, st.integers(1, 3))

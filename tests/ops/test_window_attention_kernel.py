@@ -6,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_checks import SETTINGS, assert_compiles, assert_matches_definition
 
-from densevit.ops import backend, cache_bands
-from densevit.ops.window_attention import banded, gathered, window_attention
+from densevit.ops import backend
+from densevit.ops import gathered_windows as gathered
+from densevit.ops.cpu import bands
+from densevit.ops.cpu import window_attention as banded
+from densevit.ops.window_attention import window_attention
 
 
 def inputs(batch, height, width, heads, size, window, shift, device="cpu", dtype=torch.float32):
@@ -27,7 +30,7 @@ def shapes(draw):
 
 @given(shapes())
 def test_bands_equal_the_definition(shape):
-    with mock.patch.object(cache_bands, "BAND_ELEMENTS", 5000):
+    with mock.patch.object(bands, "BAND_ELEMENTS", 5000):
         assert_matches_definition(window_attention, *inputs(*shape), name="auto")
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar, Self
 
-import torch
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -111,7 +110,7 @@ class Backbone(BaseModule):
 
     def run(self, block: nn.Module, *inputs: Any) -> Any:
         """Calls a block, without keeping its activations under `with_cp`."""
-        return recompute(block, *inputs) if self.with_cp and torch.is_grad_enabled() else block(*inputs)
+        return recompute(block, *inputs) if self.with_cp else block(*inputs)
 
     def freeze(self) -> None:
         """Freezes what `frozen_stages` names, and stages that never run: DDP waits for all gradients."""

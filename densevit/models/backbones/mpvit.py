@@ -17,13 +17,13 @@ from torch.nn import functional as F
 from densevit.checkpoints.mpvit import convert_mpvit
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
-from densevit.layers.mlp import init_linears
+from densevit.layers.mlp import NormedMLP, init_linears
 from densevit.layers.paths import PathLinear, PathNorm
-from densevit.layers.recompute import lean
+from densevit.layers.recompute import recompute
 from densevit.layers.residual import Residual, drop_path_rates
 from densevit.layers.units import Unit, channels_last, residual_units
 from densevit.models.backbones.base import Backbone, Weights
-from densevit.ops.depthwise import depthwise
+from densevit.ops.convolutions import depthwise
 from densevit.ops.factorized_attention import factorized_attention
 from densevit.registry import MODELS
 
@@ -47,20 +47,11 @@ class Attention(nn.Module):
         self.proj = PathLinear(paths, width, width)
 
     def forward(self, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-        qkv = lean(lambda x: self.qkv(self.norm(x)), x).unflatten(-1, (3, HEADS, -1))
-        return lean(lambda *inputs: self.proj(factorized_attention(*inputs).flatten(-2)), qkv, kernel, bias)
+        qkv = recompute(lambda x: self.qkv(self.norm(x)), x, cheap=True).unflatten(-1, (3, HEADS, -1))
+        return recompute(self._attend, qkv, kernel, bias, cheap=True)
 
-
-class PathMLP(nn.Module):
-    def __init__(self, paths: int, width: int, hidden: int) -> None:
-        super().__init__()
-        self.norm = PathNorm(paths, width, eps=1e-6)
-        self.fc1 = PathLinear(paths, width, hidden)
-        self.fc2 = PathLinear(paths, hidden, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = lean(lambda x: self.fc1(self.norm(x)), x)
-        return lean(lambda hidden: self.fc2(F.gelu(hidden)), hidden)
+    def _attend(self, qkv: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+        return self.proj(factorized_attention(qkv, kernel, bias).flatten(-2))
 
 
 class Block(nn.Module):
@@ -70,7 +61,9 @@ class Block(nn.Module):
         super().__init__()
         each_path = (0, 3)  # a sample's paths are dropped independently
         self.attention = Residual("attention", nn.Identity(), Attention(paths, width), drop_path, each_path)
-        self.mlp = Residual("mlp", nn.Identity(), PathMLP(paths, width, hidden), drop_path, each_path)
+        fc1, fc2 = PathLinear(paths, width, hidden), PathLinear(paths, hidden, width)
+        mlp = NormedMLP(PathNorm(paths, width, eps=1e-6), fc1, fc2)
+        self.mlp = Residual("mlp", nn.Identity(), mlp, drop_path, each_path)
 
     def forward(self, x: Tensor, position: tuple[Tensor, Tensor], relative: tuple[Tensor, Tensor]) -> Tensor:
         x = x + depthwise(x.flatten(3), *position).view(x.shape)

@@ -14,15 +14,14 @@ from densevit.checkpoints import swin as layouts
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.renaming import rename
 from densevit.errors import UserError
-from densevit.layers.mlp import init_linears
+from densevit.layers.linear import Linear
+from densevit.layers.mlp import NormedMLP, init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table, pad_to_multiple
-from densevit.layers.recompute import lean
+from densevit.layers.recompute import recompute
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.units import Unit, channels_last, entry_unit, residual_units, square_table
 from densevit.models.backbones.base import Backbone, Weights
-from densevit.ops.linear import linear
-from densevit.ops.normed_linear import normed_linear
 from densevit.ops.window_attention import window_attention
 from densevit.registry import MODELS
 
@@ -34,10 +33,6 @@ class Sizes:
     heads: Sequence[int]
 
 
-def _affine(layer: nn.Linear | nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    return layer.weight, layer.bias
-
-
 class WindowAttention(nn.Module):
     """LayerNorm, then attention in windows with a learned bias for each offset; B x H x W x C."""
 
@@ -47,8 +42,8 @@ class WindowAttention(nn.Module):
         super().__init__()
         self.window, self.shift, self.shrink = window, shift, shrink
         self.norm = nn.LayerNorm(width, eps)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.proj = Linear(width, width)
         self.relative_bias = nn.Parameter(0.02 * torch.randn((2 * window - 1) ** 2, heads))
         steps = torch.arange(window)[:, None] - torch.arange(window) + window - 1
         # The table's row for (query y, query x, key y, key x).
@@ -61,29 +56,17 @@ class WindowAttention(nn.Module):
             window, shift = min(x.shape[1], x.shape[2]), 0
         rows = self.offsets[:window, :window, :window, :window].flatten()
         bias = self.relative_bias.T.index_select(1, rows).unflatten(1, (window * window, -1))
-        qkv = normed_linear(x, self.norm.eps, _affine(self.norm), _affine(self.qkv))
+        qkv = recompute(lambda x: self.qkv(self.norm(x)), x, cheap=True)
         # The paper pads with zeros before the projection, which makes each padding token its bias.
-        return linear(window_attention(qkv, self.qkv.bias, bias, window, shift), *_affine(self.proj))
-
-
-class NormedMLP(nn.Module):
-    """LayerNorm, Linear, GELU, Linear."""
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width, eps)
-        self.fc1 = nn.Linear(width, 4 * width)
-        self.fc2 = nn.Linear(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return normed_linear(x, self.norm.eps, _affine(self.norm), _affine(self.fc1), _affine(self.fc2))
+        return self.proj(window_attention(qkv, self.qkv.bias, bias, window, shift))
 
 
 class Block(TransformerBlock):
     """Its branches hold their own norms, so that normalised tokens need not be kept for the backward pass."""
 
     def __init__(self, width: int, attention: WindowAttention, drop_path: float, eps: float) -> None:
-        super().__init__(width, attention, NormedMLP(width, eps), drop_path)
+        mlp = NormedMLP(nn.LayerNorm(width, eps), Linear(width, 4 * width), Linear(4 * width, width))
+        super().__init__(width, attention, mlp, drop_path)
         self.attention.norm, self.mlp.norm = nn.Identity(), nn.Identity()
 
 
@@ -95,15 +78,15 @@ class PatchMerging(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(4 * width, eps)
-        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+        self.reduction = Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return lean(self._merge, x)
+        return recompute(self._merge, x, cheap=True)
 
     def _merge(self, x: Tensor) -> Tensor:
         cells = pad_to_multiple(x, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
         # Checkpoints order a cell's channels by column, then row.
-        return linear(self.norm(cells.permute(0, 1, 3, 4, 2, 5).flatten(3)), self.reduction.weight)
+        return self.reduction(self.norm(cells.permute(0, 1, 3, 4, 2, 5).flatten(3)))
 
 
 class Stage(nn.Module):

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from densevit.layers.recompute import lean
+from densevit.layers.recompute import recompute
 from densevit.models.segmentation.losses import pixel_losses
-from densevit.ops.conv3x3 import conv3x3
+from densevit.ops.convolutions import conv3x3
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
 from densevit.registry import MODELS
 
 
-class LeanHead(BaseDecodeHead):
+class CoarseLossHead(BaseDecodeHead):
     """A head whose cross-entropy never holds full-size logits."""
 
     compiled_methods = ("forward", "pixel_losses")
@@ -29,7 +29,7 @@ class LeanHead(BaseDecodeHead):
         if self.dropout is None or not self.dropout.training:
             return self.conv_seg(features)
         kept = self.dropout(features.new_ones(*features.shape[:2], 1, 1))
-        return lean(lambda features, kept: self.conv_seg(features * kept), features, kept)
+        return recompute(lambda features, kept: self.conv_seg(features * kept), features, kept, cheap=True)
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
         return self.pixel_losses(seg_logits, self._stack_batch_gt(batch_data_samples).squeeze(1))
@@ -39,13 +39,13 @@ class LeanHead(BaseDecodeHead):
 
 
 @MODELS.register_module()
-class FCNHead(LeanHead, decode_heads.FCNHead):
-    """mmseg's FCNHead with the lean loss."""
+class FCNHead(CoarseLossHead, decode_heads.FCNHead):
+    """mmseg's FCNHead with a loss on the coarse logits."""
 
 
 @MODELS.register_module()
-class UPerHead(LeanHead, decode_heads.UPerHead):
-    """mmseg's UPerHead with the lean loss. Its two fusions work on each level at the level's resolution."""
+class UPerHead(CoarseLossHead, decode_heads.UPerHead):
+    """mmseg's UPerHead. Its two fusions work on each level at the level's resolution."""
 
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
         if self.conv_cfg is not None:  # another kind of convolution need not be linear

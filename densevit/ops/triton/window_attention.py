@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from densevit.ops.window_attention import layout
+from densevit.ops import window_layout as layout
 
-APART = tl.constexpr(layout.APART)
+MASKED = tl.constexpr(layout.MASKED)
 RUN = tl.constexpr(8)
 
 
@@ -57,7 +57,7 @@ def _weights(q, k, bias_ptr, query, key, query_side, key_side, AREA: tl.constexp
     pair, exists = _pairs(query, key, AREA)
     logits = tl.dot(q, tl.trans(k), input_precision="ieee") * SIZE**-0.5
     logits += tl.load(bias_ptr + pair, exists, 0.0).to(tl.float32)
-    logits += tl.where(query_side[:, None] != key_side[None, :], APART, 0.0)
+    logits += tl.where(query_side[:, None] != key_side[None, :], MASKED, 0.0)
     logits = tl.where(key[None, :] < AREA, logits, -float("inf"))
     weights = tl.exp(logits - tl.max(logits, 1)[:, None])
     return weights / tl.sum(weights, 1)[:, None]

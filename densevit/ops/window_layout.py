@@ -9,7 +9,7 @@ from torch import Tensor
 from densevit.ops import backend
 
 # Added to the logits of tokens that only the roll brought together. The paper's code does not use -inf.
-APART = -100.0
+MASKED = -100.0
 
 
 class Layout(NamedTuple):
@@ -61,7 +61,7 @@ def _layout(height: int, width: int, window: int, shift: int, device: torch.devi
         from_top = (kind >= 2) & (inside // window >= window - shift)
         from_left = (kind % 2 == 1) & (inside % window >= window - shift)
         regions = 2 * from_top + from_left
-        masks = APART * (regions[:, :, None] != regions[:, None, :])
+        masks = MASKED * (regions[:, :, None] != regions[:, None, :])
     return Layout(tokens.flatten(0, 1), slots.flatten(), kinds.flatten(), masks)
 
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from densevit.ops import backend
-
 # The paper's B^T, G and A^T.
 _MIX_INPUTS = [
     [4, 0, -5, 0, 1, 0],
@@ -38,17 +36,14 @@ LEAST_CHANNELS, LEAST_PIXELS = 256, 2048
 BAND_PIXELS = 4096
 
 
-def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.conv2d(x, weight, bias, padding=1)."""
-    if not (backend.is_eager_cpu(x) and _pays(x, weight)):
-        return F.conv2d(x, weight, bias, padding=1)
-    y = _Winograd.apply(x.permute(0, 2, 3, 1), weight)
-    return (y if bias is None else y + bias).permute(0, 3, 1, 2)
-
-
-def _pays(x: Tensor, weight: Tensor) -> bool:
+def pays(x: Tensor, weight: Tensor) -> bool:
     precise = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return precise and min(weight.shape[:2]) >= LEAST_CHANNELS and x.shape[2] * x.shape[3] >= LEAST_PIXELS
+
+
+def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = _Winograd.apply(x.permute(0, 2, 3, 1), weight)
+    return (y if bias is None else y + bias).permute(0, 3, 1, 2)
 
 
 class _Winograd(torch.autograd.Function):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from densevit.ops.cache_bands import cache_bands
-from densevit.ops.window_attention.layout import Layout
+from densevit.ops.cpu.bands import cache_bands
+from densevit.ops.window_layout import Layout
 
 
 def attend(qkv: Tensor, padding: Tensor, bias: Tensor, layout: Layout) -> Tensor:
@@ -51,7 +51,7 @@ def _attention(
     rows = torch.where(layout.tokens == size, total, layout.tokens + starts).flatten(0, 1)
     kinds = layout.kinds.repeat(total // size)
     biases = (bias.expand(4, -1, -1, -1) if layout.masks is None else bias + layout.masks[:, None]).to(qkv)
-    for part in cache_bands(len(rows), area * (2 * qkv.shape[1] + heads * area), qkv.device):
+    for part in cache_bands(len(rows), area * (2 * qkv.shape[1] + heads * area)):
         band = _Band(rows[part], total, heads)
         q, k, _ = windows = band.read(qkv, padding, 3)
         logits = biases.index_select(0, kinds[part]).flatten(0, 1)

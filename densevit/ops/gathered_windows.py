@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.ops.attention import attention
-from densevit.ops.window_attention.layout import Layout
+from densevit.ops.window_layout import Layout
 
 
 def definition(qkv: Tensor, padding: Tensor, bias: Tensor, layout: Layout) -> Tensor:

@@ -1,4 +1,4 @@
-"""Depthwise convolution of a channels-last grid."""
+"""Wide depthwise kernels, for which oneDNN has no fast weight gradient."""
 
 from typing import Any
 
@@ -6,23 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from densevit.ops import backend
 
-
-def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[B, H, W, C] by odd kernels [C, 1, k, k], zero-padded to keep the size."""
-    x = x.permute(0, 3, 1, 2)
-    # oneDNN has no fast weight gradient for depthwise kernels wider than 3.
-    if backend.is_eager_cpu(x) and x.dtype == weight.dtype == torch.float32 and weight.shape[-1] > 3:
-        return _WideKernel.apply(x, weight, bias).permute(0, 2, 3, 1)
-    return _convolve(x, weight, bias, weight.shape[-1] // 2).permute(0, 2, 3, 1)
+def pays(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype == weight.dtype == torch.float32 and weight.shape[-1] > 3
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     return F.conv2d(x, weight, bias, padding=padding, groups=weight.shape[0])
 
 
-class _WideKernel(torch.autograd.Function):
+class WideKernel(torch.autograd.Function):
     """Takes the weight gradient as a forward convolution, with the output's gradient as its kernel."""
 
     @staticmethod

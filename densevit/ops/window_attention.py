@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from densevit.ops import backend
-from densevit.ops.window_attention import banded, gathered
-from densevit.ops.window_attention.layout import window_layout
+from densevit.ops import gathered_windows as gathered
+from densevit.ops.cpu import window_attention as banded
+from densevit.ops.window_layout import window_layout
 
 
 def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, window: int, shift: int) -> Tensor:
@@ -20,7 +21,8 @@ def window_attention(qkv: Tensor, padding: Tensor, bias: Tensor, window: int, sh
     """
     padding = padding.to(qkv.dtype)
     # In float32, a larger window's tiles exceed the shared memory of many cards.
-    if backend.is_triton(qkv) and (window <= 8 or qkv.element_size() == 2):
+    fits = window <= 8 or qkv.element_size() == 2
+    if fits and backend.uses_kernel(window_attention, qkv, padding, bias, window, shift):
         from densevit.ops.triton.window_attention import window_attention as kernel
 
         return kernel(qkv, padding, bias, window, shift)
