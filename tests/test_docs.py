@@ -17,12 +17,12 @@ from tiny_runs import detr_config, segmentation_config
 from untrained import save_untrained
 
 from densevit import create_backbone
+from densevit.adapt.probing import build_weightless
 from densevit.analysis.loading import split_model
 from densevit.benchmark.speed.catalogue import select
 from densevit.cli import build_parser
 from densevit.configure import loading
 from densevit.configure.loading import find_config, load_config
-from densevit.configure.probing import build_weightless
 from densevit.models.backbones import catalogue
 from densevit.registry import MODELS
 

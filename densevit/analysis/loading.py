@@ -10,13 +10,12 @@ import torch
 from mmengine import Config
 from mmengine.dataset import BaseDataset
 
-from densevit.analysis.subject import Subject, build_dataset, scope_of
+from densevit.adapt.checks import check_config
+from densevit.analysis.subject import Subject, build_dataset
 from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import locate, read_checkpoint
-from densevit.configure.checks import check_config
-from densevit.configure.for_classes import use_class_folders
 from densevit.configure.loading import load_config, shipped_configs
 from densevit.configure.overrides import set_data_root
 from densevit.data.discovery.mask_layout import find_mask_splits
@@ -25,7 +24,8 @@ from densevit.engine.hardware.device import to_device
 from densevit.engine.runner import building
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
-from densevit.models.build import build_model
+from densevit.models.build import build_model, scope_of
+from densevit.tasks.classification.class_data import use_class_folders
 
 TIMM = "hf:timm/"
 RECIPE = "deit_small_imagenet"  # lends a model without a config its pipelines, loss and weight decay

@@ -53,7 +53,9 @@ ul { color: #555; font-size: .9rem }
 
 def write_report(study: Study, folder: Path) -> Path:
     models = [
-        dict(model=subject.name, task=subject.task, metric=subject.usual.metric, images=len(subject.chosen))
+        dict(
+            model=subject.name, task=subject.task.name, metric=subject.task.metric, images=len(subject.chosen)
+        )
         | dict(batch_size=subject.step, seed=subject.seed)
         for subject in study.subjects
     ]

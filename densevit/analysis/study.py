@@ -87,7 +87,7 @@ class Study:
 
     def _fit(self, subject: Subject) -> Result:
         batches, corrupted = subject.fitted_batches(), {}
-        for name, (pixels, labels) in self.corruptions.items() if subject.task == "classification" else []:
+        for name, (pixels, labels) in [] if subject.task.dense else self.corruptions.items():
             if labels.max() >= subject.model.num_classes:
                 raise NotApplicable("The corrupted images have more classes than the model.")
             dataset = Corrupted(pixels, labels, subject.test_set.pipeline)

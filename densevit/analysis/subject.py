@@ -11,34 +11,21 @@ import torch
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 from mmengine.evaluator import Evaluator
-from mmengine.registry import DATASETS, DefaultScope
+from mmengine.registry import DATASETS
 from torch import Tensor
 from torch.nn import functional as F
 
+from densevit.adapt.checks import check_config
 from densevit.analysis.cka import SMALLEST_BATCH
 from densevit.analysis.common import NotApplicable
-from densevit.configure.checks import check_config
-from densevit.configure.loading import task_of
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.console import Progress
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.logs import muted
 from densevit.engine.runner import building
 from densevit.errors import UserError
-
-
-class Usual(NamedTuple):
-    images: int
-    batch_size: int
-    metric: str  # how the name of its score ends
-    points: float  # for a score of 1
-
-
-USUAL = {
-    "classification": Usual(256, 16, "top1", 1),
-    "segmentation": Usual(32, 2, "mIoU", 1),
-    "detection": Usual(32, 2, "mAP", 100),
-}
+from densevit.models.build import scope_of
+from densevit.tasks import task_of
 
 
 class Batch(NamedTuple):
@@ -67,8 +54,7 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.task = task_of(self.config)
-        self.usual = USUAL[self.task]
-        self.step = self.batch_size or self.usual.batch_size
+        self.step = self.batch_size or (2 if self.task.dense else 16)
         self.chosen = self._choose(self.test_set)
 
     @property
@@ -102,7 +88,7 @@ class Subject:
         if problem := self.training_set[1]:
             raise NotApplicable(f"It needs the training images. {problem}")
         dataset = self.training_set[0]
-        if self.task == "classification":
+        if not self.task.dense:
             dataset = self._with_pipeline("train", "test")
         return self._batches(dataset, self._choose(dataset))
 
@@ -120,7 +106,7 @@ class Subject:
 
     def fitted_loss(self, model: Any, batch: Batch) -> Tensor:
         """For a classifier the NLL, which compares across recipes as their smoothed, mixed losses do not."""
-        if self.task != "classification":
+        if self.task.dense:
             return self.loss(model, batch)
         data = model.data_preprocessor(pseudo_collate(batch.samples), False)
         return F.cross_entropy(model(data["inputs"]), model.data_preprocessor.targets(data["data_samples"]))
@@ -131,7 +117,7 @@ class Subject:
         self.require_labels()
         indices = self.chosen if dataset is None else self._choose(dataset)
         dataset, ids = self.test_set if dataset is None else dataset, []
-        step = self.step if self.task == "classification" else 1  # padding would change the score
+        step = 1 if self.task.varying_sizes(training=False) else self.step  # padding would change the score
         for start in Progress(range(0, len(indices), step), "scored batch"):
             data = pseudo_collate([dataset[index] for index in indices[start : start + step]])
             outputs = model.test_step(data)
@@ -142,10 +128,10 @@ class Subject:
                 metric.img_ids = ids
         with muted():
             scores = self._evaluator.evaluate(len(indices))
-        found = [value for name, value in scores.items() if name.endswith(self.usual.metric)]
+        found = [value for name, value in scores.items() if name.endswith(self.task.metric)]
         if scores and not found:
-            raise NotApplicable(f"The config's test_evaluator gives no {self.usual.metric}.")
-        return max(float(found[0]), 0) * self.usual.points if found else 0.0  # nothing was detected
+            raise NotApplicable(f"The config's test_evaluator gives no {self.task.metric}.")
+        return max(float(found[0]), 0) * self.task.points if found else 0.0  # nothing was detected
 
     def require_labels(self) -> None:
         if self.unscored:
@@ -195,17 +181,13 @@ class Subject:
     def _choose(self, dataset: Any) -> list[int]:
         """In random order: files sorted by class would give CKA batches of a single one."""
         order = np.random.default_rng(self.seed).permutation(len(dataset))
-        return order[: self.images or self.usual.images].tolist()
+        return order[: self.images or (32 if self.task.dense else 256)].tolist()
 
     def _batches(self, dataset: Any, indices: Sequence[int]) -> Iterator[Batch]:
         for start in range(0, len(indices), self.step):
             reseed(seed_for(self.seed, SAMPLE, start))
             samples = [dataset[index] for index in indices[start : start + self.step]]
             yield Batch(samples, seed_for(self.seed, PASS, start))
-
-
-def scope_of(config: Config) -> Any:
-    return DefaultScope.overwrite_default_scope(config.get("default_scope"))
 
 
 def build_dataset(config: Config, options: Any) -> Any:

@@ -7,15 +7,15 @@ from pathlib import Path
 from mmengine import Config
 from mmengine.registry import DefaultScope
 
-from densevit.benchmark.inputs import Size, random_batch, usual_size
 from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
-from densevit.configure.loading import task_of
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runs import test
 from densevit.errors import UserError
+from densevit.tasks import task_of
+from densevit.tasks.base import Size
 
 SCORES = {"mIoU": "mIoU", "bbox_mAP": "box AP", "segm_mAP": "mask AP", "top1": "top-1"}
 
@@ -52,7 +52,7 @@ def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Seque
 
 def compare(config: Config, peer: Config | None, job: Job) -> Figures:
     """The figures of both sides, and the error between their outputs if they can share weights."""
-    size, setting = job.size or usual_size(config), job.setting
+    size, setting = job.size or task_of(config).usual_size(config), job.setting
     with setting.applied(), DefaultScope.overwrite_default_scope(config.get("default_scope")):
         ours, stock = random_model(config, size), {}
         precision = precision_for(ours, config, job.precision, setting.device, job.training)
@@ -64,9 +64,9 @@ def compare(config: Config, peer: Config | None, job: Job) -> Figures:
                 result["error"] = output_error(
                     ours.to(setting.device), theirs.to(setting.device), config, size
                 )
-            batch = random_batch(peer, job.images, size, job.training)
+            batch = task_of(peer).random_batch(peer, job.images, size, job.training)
             stock["peer"] = stock_step(theirs, peer, batch, setting, job.training)
-        batch = random_batch(config, job.images, size, job.training)
+        batch = task_of(config).random_batch(config, job.images, size, job.training)
         sides = {"ours": our_step(ours, config, batch, setting, job.training)} | stock
         return result | {"sides": measure(sides, setting)}
 

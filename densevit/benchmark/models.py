@@ -10,10 +10,11 @@ from mmengine.model import BaseModel
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from densevit.benchmark.inputs import Size, random_batch
 from densevit.checkpoints.filling import fit
 from densevit.configure.overrides import dicts_in, set_pretrained
 from densevit.models.build import build_model
+from densevit.tasks import task_of
+from densevit.tasks.base import Size
 
 
 def random_model(config: Config, size: Size) -> BaseModel:
@@ -48,7 +49,7 @@ def output_error(ours: BaseModel, peer: BaseModel, config: Config, size: Size) -
     """The relative error between two models' raw outputs for one image, in float32."""
 
     def outputs(model: BaseModel) -> list[Tensor]:
-        data = model.eval().data_preprocessor(random_batch(config, 1, size, labelled=False))
+        data = model.eval().data_preprocessor(task_of(config).random_batch(config, 1, size, labelled=False))
         leaves = tree_leaves(model(**data, mode="tensor"))
         # Proposals with nearly equal scores may come in either order.
         return [leaf.flatten().sort().values for leaf in leaves] if hasattr(model, "roi_head") else leaves

@@ -11,20 +11,21 @@ from torch import nn
 
 from densevit.benchmark.measurement import Side
 from densevit.benchmark.setting import Setting
-from densevit.configure.loading import task_of
 from densevit.engine.batches.workers import Batch
 from densevit.engine.compilation import compile_model
 from densevit.engine.graphs import replay_as_graphs
 from densevit.engine.hardware.device import autocast, send, to_device
 from densevit.engine.step import TrainStep
+from densevit.tasks import task_of
 
 
 def our_step(model: BaseModel, config: Config, batch: dict, setting: Setting, training: bool) -> Side:
     """From a batch on the host to updated weights, or to predictions on the device."""
     to_device(model, setting.device).train(training)
     task = task_of(config)
-    varying_sizes = task == "detection" or (task == "segmentation" and not training)
-    compiled = compile_ours(model, setting, varying_sizes, training, graphs=task != "detection")
+    compiled = compile_ours(
+        model, setting, task.varying_sizes(training), training, not task.varying_sizes(True)
+    )
     data = Batch(batch).pin_memory().data if setting.on_gpu else batch
     if training:
         step = TrainStep(model, config.optim_wrapper, setting.precision)

@@ -20,6 +20,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     config = config_from(args)
 
-    from densevit.inference.data_report import report_data
+    from densevit.adapt.data_report import report_data
 
     report_data(config, args.out or Path("work_dirs", Path(config.filename).stem, "check"))

@@ -21,10 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from densevit.configure.backbone_swap import swap_backbone
+    from densevit.adapt.backbone_swap import swap_backbone
+    from densevit.adapt.checks import survey_config
+    from densevit.adapt.for_data import adapt_to_data
     from densevit.configure.batch import settle_batch
-    from densevit.configure.checks import survey_config
-    from densevit.configure.for_data import adapt_to_data
     from densevit.configure.loading import load_config
     from densevit.configure.writing import check_new, write_config
     from densevit.console import printable

@@ -21,11 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from densevit.configure.overrides import add_confusion_matrix, set_tta
+    from densevit.configure.overrides import add_confusion_matrix
+    from densevit.tasks import task_of
 
     config = run_config_from(args)
     if args.tta:
-        set_tta(config)
+        task_of(config).set_tta(config)
     if args.confusion_matrix:
         add_confusion_matrix(config)
     prepare_device(args)

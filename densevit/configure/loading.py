@@ -4,14 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mmengine import Config
 
 from densevit.configure.overrides import SPLITS
 from densevit.errors import UserError, unknown_name
-
-Task = Literal["segmentation", "detection", "classification"]
 
 # What the Runners read from the top of a config, whether or not its file sets it.
 _OPTIONAL_KEYS = (
@@ -92,8 +90,3 @@ def _dotted_keys(part: Any) -> Iterator[str]:
         yield str(key)
         if isinstance(value, Mapping):
             yield from (f"{key}.{inner}" for inner in _dotted_keys(value))
-
-
-def task_of(config: Config) -> Task:
-    tasks: dict[str, Task] = {"mmseg": "segmentation", "mmdet": "detection"}
-    return tasks.get(config.get("default_scope"), "classification")

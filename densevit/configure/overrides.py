@@ -46,27 +46,6 @@ def set_pretrained(config: Config, source: str) -> None:
     config.load_from = None if source.lower() == "none" else source
 
 
-def set_tta(config: Config) -> None:
-    """Tests with the config's augmentations, or for a detector that has none, with flips."""
-    datasets = datasets_in(config.test_dataloader)
-    if "tta_pipeline" not in config and config.get("default_scope") == "mmdet":
-        *loading, pack = datasets[0]["pipeline"]
-        if "meta_keys" in pack:
-            pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
-        flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
-        config.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, [pack]])]
-        caps = [metric.get("max_detections", 100) for metric in dicts_in(config.get("test_evaluator"))]
-        merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=max(caps, default=100))
-        config.setdefault("tta_model", dict(type="DetTTAModel", tta_cfg=merging))
-    if "tta_pipeline" not in config or "tta_model" not in config:
-        raise UserError("--tta needs `tta_pipeline` and `tta_model` in the config. Add them, or drop --tta.")
-    if config.tta_model["type"] == "DetTTAModel" and any(d.get("mask_head") for d in dicts_in(config.model)):
-        raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
-    for dataset in datasets:
-        dataset["pipeline"] = config.tta_pipeline
-    config.model = dict(config.tta_model, module=config.model)
-
-
 def add_tensorboard(config: Config) -> None:
     if find_spec("tensorboard") is None:
         raise UserError("--tensorboard needs TensorBoard: run `pip install tensorboard`.")

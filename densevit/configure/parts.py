@@ -15,16 +15,6 @@ def class_heads(model: dict[str, Any]) -> list[dict[str, Any]]:
     return [part for part in dicts_in(model) if "num_classes" in part and id(part) not in skipped]
 
 
-def predicts_masks(model: dict[str, Any]) -> bool:
-    return any(part.get("mask_head") or part.get("panoptic_head") for part in dicts_in(model))
-
-
-def detection_caps(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each dict and key that limits how many objects an image can yield."""
-    keys = ("max_per_img", "nms_pre", "num_queries")
-    return [(part, key) for part in dicts_in(model) for key in keys if part.get(key, 0) > 0]
-
-
 def replace_steps(config: Config, **types: str) -> None:
     """Puts our step, which takes no options, in place of each of the hosts' in every pipeline."""
     for step in dicts_in(list(config.values())):

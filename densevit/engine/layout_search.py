@@ -9,13 +9,13 @@ from mmengine import Config
 from mmengine.dist import is_main_process
 
 from densevit.checkpoints.format import replacing
-from densevit.configure.loading import task_of
 from densevit.configure.writing import config_text
 from densevit.console import say
 from densevit.engine import runs
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.errors import UserError
 from densevit.models.backbones.alternet import AlterNet
+from densevit.tasks import task_of
 
 Layout = tuple[str, ...]
 
@@ -40,7 +40,7 @@ def search_layout(config: Config, *run_options: str) -> Layout:
     `run_options` are the device, precision and compilation of `runs.train`.
     """
     backbone = config.get("model", {}).get("backbone", {})
-    if task_of(config) != "classification" or backbone.get("type") != "densevit.AlterNet":
+    if task_of(config).dense or backbone.get("type") != "densevit.AlterNet":
         raise UserError(
             "The search needs a classifier on densevit.AlterNet, such as alternet_resnet50_cifar100."
         )

@@ -12,12 +12,11 @@ from mmengine import Config
 from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.model import BaseTTAModel
 
+from densevit.adapt.channels import check_channels
+from densevit.adapt.checks import check_config
 from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes, plain, replacing
 from densevit.checkpoints.reading import Source
-from densevit.configure.channels import check_channels
-from densevit.configure.checks import check_config
-from densevit.configure.loading import task_of
 from densevit.console import say
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
@@ -28,6 +27,7 @@ from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
+from densevit.tasks import task_of
 
 
 def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "off") -> Path:
@@ -67,7 +67,7 @@ def test(
         runner._test_loop = loop = runner.build_evaluation("test", precision)
         check_classes(checkpoint, weights, loop.evaluator.dataset_meta.get("classes"))
         del checkpoint
-        runner.compile(model, compilation, varying_sizes=task_of(config) != "classification", training=False)
+        runner.compile(model, compilation, varying_sizes=task_of(config).varying_sizes(False), training=False)
         metrics = {
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()

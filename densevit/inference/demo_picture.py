@@ -5,8 +5,8 @@ from random import Random
 from PIL import Image
 
 from densevit.data.scenes import draw_scene
-from densevit.inference.drawing import SMALLEST_SIDE as SIDE
 from densevit.inference.predictor import Predictor
+from densevit.tasks.drawing import SMALLEST_SIDE as SIDE
 
 GAP = 6
 

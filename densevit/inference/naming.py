@@ -1,7 +1,6 @@
 """Finds what a model's labels stand for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mmengine import Config
@@ -12,16 +11,7 @@ from densevit.configure.parts import class_heads
 from densevit.console import warn
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
-from densevit.inference.drawing import Colour
-
-
-@dataclass(frozen=True)
-class Naming:
-    """Each label's name and colour, and its category id in the training data if the weights say."""
-
-    classes: tuple[str, ...]
-    palette: tuple[Colour, ...]
-    category_ids: tuple[int | str | None, ...] | None
+from densevit.tasks.results import Naming
 
 
 def count_classes(config: Config, model: object) -> int:

@@ -16,20 +16,19 @@ from PIL import Image
 
 from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.reading import Source
-from densevit.configure.loading import load_config, task_of
+from densevit.configure.loading import load_config
 from densevit.configure.overrides import datasets_in
+from densevit.data.inputs import Input, read_input
 from densevit.engine.compilation import compile_model
 from densevit.engine.hardware.device import autocast, choose_device, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import building
 from densevit.errors import UserError
-from densevit.inference import tasks, tiling
-from densevit.inference.inputs import Input, read_input
 from densevit.inference.naming import count_classes, find_naming
 from densevit.models.build import build_model
+from densevit.tasks import task_of
 
 SMALLEST_WINDOW = 32
-_TASKS = {"segmentation": tasks.segment, "detection": tasks.detect, "classification": tasks.classify}
 _WITHOUT_CLASSES = ("DepthEstimator", "RPN")
 _IMAGE_LOADERS = ("LoadImage", "LoadImageFromFile")
 
@@ -80,7 +79,7 @@ class Predictor:
         self.precision = precision_for(model, self.config, precision, self.device, training=False)
         self.model = to_device(model, self.device).eval()
         if compile:
-            compile_model(self.model, varying_sizes=self.task != "classification", training=False)
+            compile_model(self.model, varying_sizes=self.task.varying_sizes(False), training=False)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -98,8 +97,7 @@ class Predictor:
         """The result for a BGR array from `read_input`, which is left unchanged."""
         if self.window is None or max(pixels.shape[:2]) <= self.window:
             return self._predict_whole(pixels)
-        slide = tiling.segment_in_windows if self.task == "segmentation" else tiling.detect_in_windows
-        return slide(self._predict_whole, pixels, self.window, self.overlap)
+        return self.task.in_windows(self._predict_whole, pixels, self.window, self.overlap)
 
     def scope(self) -> AbstractContextManager[None]:
         """The context in which the config's names resolve."""
@@ -113,7 +111,7 @@ class Predictor:
             data = self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
             with torch.no_grad(), autocast(self.device, self.precision):
                 batch = self.model.data_preprocessor({key: [value] for key, value in data.items()}, False)
-                return _TASKS[self.task](self.model, batch["inputs"], batch["data_samples"][0], self.naming)
+                return self.task.predict(self.model, batch["inputs"], batch["data_samples"][0], self.naming)
         except (RuntimeError, cv2.error) as error:  # a sliver resized to nothing, or too little memory
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
@@ -125,7 +123,7 @@ class Predictor:
             if overlap is not None:
                 raise UserError("An overlap is between windows. Give the window's size too.")
             return 0
-        if self.task == "classification":
+        if not self.task.in_windows:
             raise UserError("Windows are for segmentation and detection. A classifier sees the whole image.")
         overlap = window // 4 if overlap is None else overlap
         if window < SMALLEST_WINDOW or not 0 <= overlap <= 0.75 * window:

@@ -1,10 +1,24 @@
 """Builds the model of a config, outside a Runner."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from copy import deepcopy
+from typing import Any
 
 from mmengine import Config
 from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
+
+
+def scope_of(config: Config) -> AbstractContextManager[None]:
+    """The context in which the config's names resolve."""
+    return DefaultScope.overwrite_default_scope(config.get("default_scope"))
+
+
+def model_class(config: Config, options: Mapping[str, Any]) -> Any:
+    """The class of a part of the config's model, for what it says of itself. None if there is none."""
+    with MODELS.switch_scope_and_registry(config.get("default_scope")) as registry:
+        return registry.get(options["type"])
 
 
 def build_model(config: Config) -> BaseModel:
@@ -12,5 +26,5 @@ def build_model(config: Config) -> BaseModel:
     model = deepcopy(config.model)  # the hosts write into the dicts that they are given
     if "data_preprocessor" in config:
         model.setdefault("data_preprocessor", config.data_preprocessor)
-    with DefaultScope.overwrite_default_scope(config.get("default_scope")):
+    with scope_of(config):
         return revert_sync_batchnorm(MODELS.build(model))

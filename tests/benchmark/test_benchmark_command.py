@@ -10,7 +10,6 @@ from PIL import Image
 from untrained import save_untrained
 
 from densevit import cli
-from densevit.benchmark.inputs import random_batch
 from densevit.benchmark.models import output_error, random_model
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
@@ -20,6 +19,7 @@ from densevit.configure.writing import write_config
 from densevit.console import table
 from densevit.data.scenes import CLASSES
 from densevit.models.build import build_model
+from densevit.tasks import task_of
 
 SIZE = (64, 96)
 
@@ -94,7 +94,7 @@ def test_several_configs_with_their_scores(upernet, tmp_path):
 def test_a_random_detector_has_detections_to_process(tmp_path):
     config = load_config(tiny_runs.mask_rcnn_config(tmp_path))
     config.model.roi_head.bbox_head.num_classes = config.model.roi_head.mask_head.num_classes = 80
-    batch = random_batch(config, 1, SIZE, labelled=False)
+    batch = task_of(config).random_batch(config, 1, SIZE, labelled=False)
     (sample,) = our_step(
         random_model(config, SIZE), config, batch, Setting(torch.device("cpu")), False
     ).work()
@@ -110,7 +110,7 @@ def test_both_sides_get_the_precision_and_repeat_the_same_work(upernet, stock, p
         model.decode_head.conv_seg.register_forward_hook(
             lambda _, inputs, out, seen=seen: seen.append(out.dtype)
         )
-        batch = random_batch(config, 2, SIZE, labelled=True)
+        batch = task_of(config).random_batch(config, 2, SIZE, labelled=True)
         side = make(model, config, batch, Setting(torch.device("cpu"), precision), True)
         side.work()
         assert seen == [dict(fp32=torch.float32, bf16=torch.bfloat16)[precision]]

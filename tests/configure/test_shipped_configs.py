@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from densevit.configure.loading import load_config, shipped_configs, task_of
-from densevit.configure.probing import build_weightless
+from densevit.adapt.probing import build_weightless
+from densevit.configure.loading import load_config, shipped_configs
+from densevit.tasks import task_of
 
 # Millions of trainable parameters, as each paper rounds them. A 3x config has the size of its 1x config.
 PUBLISHED = {
@@ -62,7 +63,7 @@ def test_builds_with_the_published_size(name):
     model = build_weightless(config.model, config.default_scope)
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     assert count > 0
-    if task_of(config) != "classification" and name != "demo":
+    if task_of(config).name != "classification" and name != "demo":
         assert zoo()[name] == f"{count / 1e6:.1f}"
     if published := PUBLISHED.get(name) or PUBLISHED.get(name.replace("_3x", "")):
         count += CLASSIFIER * name.startswith("pcpvt")

@@ -8,7 +8,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.testing import assert_close
 
-from densevit.benchmark.inputs import random_batch
 from densevit.benchmark.models import random_model
 from densevit.configure.loading import load_config
 from densevit.engine import compilation
@@ -19,6 +18,7 @@ from densevit.engine.step import TrainStep
 from densevit.layers.mlp import MLP
 from densevit.layers.residual import TransformerBlock
 from densevit.models.segmentation.losses import pixel_losses
+from densevit.tasks import task_of
 
 # Padded batches of multi-scale COCO: wide, tall and square, with and without whole windows.
 COCO_SIZES = [(800, 1216), (800, 1088), (1216, 800), (768, 1344), (800, 800), (672, 896), (448, 448)]
@@ -96,7 +96,7 @@ def test_parts_are_blocks_and_heads_but_not_stages(upernet):
 @pytest.mark.parametrize("with_cp", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_upernet_learns_the_same_and_keeps_its_keys(upernet, backend, with_cp):
     config = load_config(upernet, STEADY | {"model.backbone.with_cp": with_cp})
-    batch = random_batch(config, 2, (64, 96), labelled=True)
+    batch = task_of(config).random_batch(config, 2, (64, 96), labelled=True)
     eager = random_model(config, (64, 96)).double()
     eager.data_preprocessor.double()
     compiled = deepcopy(eager)
@@ -222,7 +222,7 @@ def test_training_on_a_gpu_follows_eager_training(upernet, prepare, passes, monk
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     eager, fast, config = on_gpu(upernet)
     assert prepare(fast)
-    batches = [random_batch(config, 2, (64, 96), labelled=True) for _ in range(6 * passes)]
+    batches = [task_of(config).random_batch(config, 2, (64, 96), labelled=True) for _ in range(6 * passes)]
     for batch in batches:
         batch["inputs"] = [torch.randint_like(image, 256) for image in batch["inputs"]]
     torch._dynamo.utils.counters.clear()

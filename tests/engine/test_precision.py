@@ -7,13 +7,14 @@ import torch
 from mmcv.ops import MultiScaleDeformableAttention
 from tiny_runs import first_batches
 
-from densevit.configure.loading import load_config, task_of
+from densevit.configure.loading import load_config
 from densevit.configure.overrides import set_pretrained
 from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import autocast, choose_device, send, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.step import TrainStep
 from densevit.models.build import build_model
+from densevit.tasks import task_of
 
 FAMILIES = ("mpvit", "swin", "pvt")
 HEADLINE = {
@@ -53,7 +54,7 @@ def assert_bf16_follows_fp32(config, data, steps, learning_rate):
         (mixed,) = step.model.eval().test_step(send(image, device))
     with torch.no_grad():
         (full,) = step.model.test_step(send(image, device))
-    if task_of(config) == "segmentation":
+    if task_of(config).name == "segmentation":
         assert (mixed.pred_sem_seg.data == full.pred_sem_seg.data).float().mean() > 0.9
     else:
         # bf16 cannot hold a coordinate to the pixel, and NumPy cannot hold bf16.

@@ -1,8 +1,9 @@
 import numpy as np
 from PIL import Image
 
-from densevit.inference.drawing import OPACITY
-from densevit.inference.results import Detections, Mask, Segmentation
+from densevit.tasks.detection import Detections, Mask
+from densevit.tasks.drawing import OPACITY
+from densevit.tasks.segmentation import Segmentation
 
 PALETTE = ((255, 0, 0), (0, 0, 255))
 GREEN = Image.new("RGB", (400, 300), (0, 200, 0))

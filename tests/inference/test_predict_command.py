@@ -1,7 +1,6 @@
 import json
 import shutil
 from random import Random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,10 +17,10 @@ from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
 from densevit.data.scenes import draw_scene
 from densevit.errors import UserError
-from densevit.inference.coco_results import CocoResults
 from densevit.inference.folders import THREADS
-from densevit.inference.naming import Naming
 from densevit.inference.outputs import json_list, plan
+from densevit.tasks.detection.coco_results import CocoResults
+from densevit.tasks.results import Naming
 
 NAMES = ('12" tile', "café", "<b>x</b>", "$a_b$", "[/red]", "two\nlines", "{{x}}")
 
@@ -226,12 +225,7 @@ def test_ids_are_found_under_other_spellings_and_never_shared(tmp_path):
     images = [dict(id=number, file_name=name, width=9, height=9) for number, name in files.items()]
     content = dict(images=images, annotations=[], categories=[dict(id=1, name="cafe\u0301")])
     (tmp_path / "ids.JSON").write_text(json.dumps(content))
-    predictor = SimpleNamespace(
-        dataset=dict(data_root=tmp_path, ann_file="ids.JSON"),
-        classes=("dog", "café"),
-        naming=Naming((), (), None),
-    )
     paths = [tmp_path / name for name in ("café.jpg", "right/a.jpg", "a.jpg", "3.jpg", "0020.jpg", "20.png")]
-    results = CocoResults(predictor, paths)
+    results = CocoResults(Naming(("dog", "café"), ()), dict(data_root=tmp_path, ann_file="ids.JSON"), paths)
     assert results.category_ids == [2, 1]
     assert list(results.image_ids.values()) == [7, 4, 21, 22, 20, 23]

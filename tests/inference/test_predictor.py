@@ -13,7 +13,7 @@ from densevit.benchmark.memory import peak_memory
 from densevit.configure.loading import load_config
 from densevit.data.scenes import CLASSES, draw_scene
 from densevit.errors import UserError
-from densevit.inference import tasks
+from densevit.tasks import detection
 
 SCENE = draw_scene(Random(0), (150, 110))[0]
 BGR = np.ascontiguousarray(np.asarray(SCENE)[..., ::-1])
@@ -143,7 +143,7 @@ def test_masks_of_a_large_photo_are_found_small_and_enlarged(tmp_path, monkeypat
     predictor = untrained(load_config(mask_rcnn_config(tmp_path)), tmp_path)
     photo = SCENE.resize((1500, 1100))
     exact = predictor(photo)
-    monkeypatch.setattr(tasks, "MASK_PIXELS", 700 * 500)
+    monkeypatch.setattr(detection, "MASK_PIXELS", 700 * 500)
     result = predictor(photo)
     assert np.allclose(result.boxes, exact.boxes, atol=0.01)
     assert sum(mask.stored.size for mask in result.masks) < sum(mask.stored.size for mask in exact.masks) / 4

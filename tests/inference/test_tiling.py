@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densevit.inference.results import Detections, Mask, Segmentation
-from densevit.inference.tiling import detect_in_windows, segment_in_windows, spans
+from densevit.tasks.detection import Detections, Mask, detect_in_windows
+from densevit.tasks.segmentation import Segmentation, segment_in_windows
+from densevit.tasks.tiling import spans
 
 
 @given(st.integers(1, 3000), st.integers(32, 600), st.floats(0, 0.75))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from densevit.adapt.backbone_swap import swap_backbone
 from densevit.checkpoints.filling import load_model
-from densevit.configure.backbone_swap import swap_backbone
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
 from densevit.models.build import build_model

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from densevit.benchmark.inputs import Size
 from densevit.benchmark.measurement import WARMUP_CALLS, Figures, Side, measure
 from densevit.benchmark.models import exact_convolutions, random_model, relative_error, share_weights
 from densevit.benchmark.setting import Setting
@@ -21,6 +20,7 @@ from densevit.benchmark.timing import time_alternately
 from densevit.engine.hardware.device import autocast, to_device
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone
+from densevit.tasks.base import Size
 
 Peers = dict[str, nn.Module]  # the first computes exactly our function
 

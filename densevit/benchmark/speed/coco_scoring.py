@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from pycocotools import mask as mask_codec
 
-from densevit.benchmark.inputs import OBJECTS, random_boxes
 from densevit.benchmark.measurement import Figures, timed
 from densevit.benchmark.speed.row import Trial, agreeing
+from densevit.tasks.detection import OBJECTS, random_boxes
 
 SIZE = (480, 640)
 CLASSES = [f"class {number}" for number in range(80)]

@@ -11,7 +11,6 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from densevit.benchmark.inputs import random_objects
 from densevit.benchmark.measurement import Figures, Side, measure
 from densevit.benchmark.models import exact_convolutions, relative_error
 from densevit.benchmark.setting import Setting
@@ -22,6 +21,7 @@ from densevit.configure.loading import load_config
 from densevit.engine.hardware.device import DTYPES, autocast, send
 from densevit.layers.sasa import SASA
 from densevit.ops import backend
+from densevit.tasks.detection import TASK
 
 
 def detr_loss(trial: Trial) -> Figures:
@@ -29,7 +29,7 @@ def detr_loss(trial: Trial) -> Figures:
     device, size = trial.setting.device, (800, 1216)
     model = load_config(STOCK["detr_r50_coco"]).model
     random = np.random.default_rng(0)
-    instances = [send(random_objects(random, size, 80).gt_instances, device) for _ in range(2)]
+    instances = [send(TASK.random_labels(random, size, 80).gt_instances, device) for _ in range(2)]
     for objects in instances:
         objects.bboxes = objects.bboxes.tensor
     logits = torch.randn(6, 2, 100, 81, device=device, requires_grad=True)

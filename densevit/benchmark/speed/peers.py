@@ -6,9 +6,10 @@ from copy import deepcopy
 from mmengine import Config
 
 from densevit.benchmark.speed.row import Trial
-from densevit.configure.loading import load_config, task_of
+from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
 from densevit.errors import UserError
+from densevit.tasks import task_of
 
 STOCK = {
     "swin_upernet_ade20k": (
@@ -25,7 +26,7 @@ _SMALL = dict(channels=16, conv_out_channels=16, fc_out_channels=32, num=16, nms
 
 def read_peers(names: Sequence[str]) -> dict[str, Config]:
     configs = [load_config(name) for name in names]
-    peers = {task_of(config): config for config in configs}
+    peers = {task_of(config).name: config for config in configs}
     if len(peers) < len(configs) or "classification" in peers:
         raise UserError("--against takes at most one mmseg config and one mmdet config.")
     return dict(peers.items())
@@ -34,7 +35,7 @@ def read_peers(names: Sequence[str]) -> dict[str, Config]:
 def configs_for(name: str, trial: Trial) -> tuple[Config, Config | None]:
     """Ours and the peer's. MPViT's peer is under the GPL, so it can only come from the user."""
     ours = load_config(name)
-    peer = load_config(STOCK[name]) if name in STOCK else deepcopy(trial.peers.get(task_of(ours)))
+    peer = load_config(STOCK[name]) if name in STOCK else deepcopy(trial.peers.get(task_of(ours).name))
     if trial.setting.small:
         for part in dicts_in([ours.model, peer and peer.model]):
             part.update({key: value for key, value in _SMALL.items() if key in part})

@@ -3,13 +3,14 @@
 from copy import deepcopy
 from dataclasses import replace
 
-from densevit.benchmark.inputs import Size, random_batch
 from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.speed.peers import MISSING, configs_for
 from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.benchmark.steps import our_step, stock_step
 from densevit.errors import UserError
+from densevit.tasks import task_of
+from densevit.tasks.base import Size
 
 SMALL_SIZE = (64, 96)
 CHECKED_SIZE = (160, 224)
@@ -36,7 +37,7 @@ def step(
     config, peer = configs_for(name, trial)
     result: Figures = {"work": f"{name}, {images}x{size[0]}x{size[1]}"}
     ours, sides = random_model(config, size).to(setting.device), {}
-    batch = random_batch(config, images, size, training)
+    batch = task_of(config).random_batch(config, images, size, training)
     if peer is None:
         result["note"] = MISSING
     else:
@@ -59,7 +60,7 @@ def precision_gain(name: str, size: Size, images: int, trial: Trial) -> Figures:
     if setting.small:
         size, images = SMALL_SIZE, 2
     config, _ = configs_for(name, trial)
-    batch = random_batch(config, images, size, labelled=True)
+    batch = task_of(config).random_batch(config, images, size, labelled=True)
     sides = {
         side: our_step(random_model(config, size), config, batch, replace(setting, precision=precision), True)
         for side, precision in (("ours", setting.precision), ("peer", "fp32"))

@@ -11,7 +11,6 @@ from mmengine import Config
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
-from densevit.benchmark.inputs import usual_size
 from densevit.benchmark.measurement import WARMUP_CALLS, Figures, timed
 from densevit.benchmark.models import random_model
 from densevit.benchmark.speed.children import run_child
@@ -24,6 +23,7 @@ from densevit.data.scenes import write_scenes
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import count_workers, with_workers
+from densevit.tasks import task_of
 
 PHOTO = (683, 512)  # a usual width and height in ADE20K
 
@@ -48,7 +48,9 @@ def loading(name: str, trial: Trial) -> Figures:
         with closing(StepLoader(source, plan, 0, 0, 0, setting.device).take(steps + 1)) as batches:
             batch = next(batches)[0].data  # the workers have started
             loader = timed(lambda: sum(1 for _ in islice(batches, steps)), parts=steps)
-    step = our_step(random_model(config, usual_size(config)), config, batch, setting, training=True)
+    step = our_step(
+        random_model(config, task_of(config).usual_size(config)), config, batch, setting, training=True
+    )
     calls = (setting.timed_calls, WARMUP_CALLS) if setting.on_gpu else (1, 0)
     rate = plan.total / loader["time"]["median"]
     return {

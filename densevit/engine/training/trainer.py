@@ -11,7 +11,6 @@ from mmengine import Config
 from mmengine.dist import barrier
 
 from densevit.checkpoints.normalisation import adopt_normalisation, normalisation_of
-from densevit.configure.loading import task_of
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.batches.order import SharedOrder
@@ -29,6 +28,7 @@ from densevit.engine.training.saving import Saver
 from densevit.engine.training.starting import initialise
 from densevit.engine.training.state import TrainState
 from densevit.errors import UserError
+from densevit.tasks import task_of
 
 
 class Trainer(Runner):
@@ -42,7 +42,7 @@ class Trainer(Runner):
         compilation: str,
         resumed: Resumption | None,
     ) -> None:
-        self.fixed_size = task_of(config) != "detection"
+        self.fixed_size = not task_of(config).varying_sizes(training=True)
         torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
         super().__init__(config, device, resumed.meta["seed"] if resumed else None)
         self.precision = precision_for(self.model, config, precision, device, training=True)
@@ -119,7 +119,7 @@ class Trainer(Runner):
         if earlier and earlier.total == plan.total and earlier.processes == plan.processes:
             return loader_for(earlier)
         # Segmentation recipes normalise over the whole batch, and their crops take a known amount of memory.
-        if plan.passes > 1 and task_of(self.cfg) == "segmentation" and self.device.type == "cuda":
+        if plan.passes > 1 and task_of(self.cfg).whole_batch_norm and self.device.type == "cuda":
             with closing(loader_for(plan).take(1)) as steps:
                 plan = plan.enlarged(batches_that_fit(step, next(steps)[0]))
         return loader_for(plan)

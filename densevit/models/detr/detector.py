@@ -34,6 +34,9 @@ class DETR(BaseDetector):
         in_channels: Those of the backbone's last map, for a backbone without `out_channels`.
     """
 
+    reads_last_map = True  # and sizes itself for it
+    class_layer = "classes"
+
     def __init__(
         self,
         backbone: Part,
@@ -88,6 +91,25 @@ class DETR(BaseDetector):
             InstanceData(bboxes=corners, scores=scores, labels=labels) for corners, scores, labels in found
         ]
         return self.add_pred_to_datasample(samples, results)
+
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        """Corners are fractions of the image, so they hold for the original as for its resized copy."""
+        found = detections(*self.heads(self.decode(images)[-1]), images.new_ones(1, 2))
+        return dict(zip(("boxes", "scores", "labels"), found, strict=True))
+
+    @staticmethod
+    def make_room(options: dict[str, Any], objects: int) -> None:
+        """Edits the model's config so that it can find this many objects in an image."""
+        transformer = options.setdefault("transformer", dict(type="densevit.DETRTransformer"))
+        transformer["num_queries"] = max(transformer.get("num_queries", 100), objects)
+
+    @staticmethod
+    def published(options: Mapping[str, Any]) -> str | None:
+        """The COCO detector to fine-tune, if one is published for the model's config."""
+        backbone = options["backbone"]
+        if backbone["type"] != "densevit.FrozenResNet" or backbone.get("arch") not in ("r50", "r101"):
+            return None
+        return f"hf:facebook/detr-resnet-{backbone['arch'][1:]}{'-dc5' if backbone.get('dilated') else ''}"
 
     def convert_weights(self, state: State) -> State:
         return convert_detr(state, self.num_classes)

@@ -8,16 +8,17 @@ from mmengine import Config
 from mmengine.utils import to_2tuple
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from densevit.configure.loading import task_of
-from densevit.configure.optimiser_swap import swap_optimiser
+from densevit.adapt.optimiser_swap import swap_optimiser
+from densevit.adapt.probing import SIDE, Level, Weightless, build_weightless, output_levels
+from densevit.adapt.rewiring import Unfit, as_list, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import import_densevit
-from densevit.configure.probing import SIDE, Level, Weightless, build_weightless, output_levels
-from densevit.configure.rewiring import Unfit, as_list, rewire
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.models.backbones.mixer import MLPMixer
+from densevit.models.build import model_class
+from densevit.tasks import task_of
 
 Part = dict[str, Any]
 
@@ -53,8 +54,8 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
     old = model["backbone"]
     new: Part = dict(type=f"densevit.{type(backbone).__name__}", arch=backbone.arch)
     changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
-    if task_of(config) != "classification":
-        changes += _connect(model, new, backbone, config.default_scope)
+    if task_of(config).dense:
+        changes += _connect(config, model, new, backbone)
         changes += _fit_input(config, model, new, backbone)
     elif isinstance(backbone, MLPMixer):
         views = [
@@ -69,13 +70,13 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
     return changes
 
 
-def _connect(model: Part, new: Part, backbone: Backbone, scope: str) -> list[str]:
+def _connect(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:
     """Chooses the stages that stand in for the old outputs, and rewires what reads them."""
-    if model["type"] == "densevit.DETR":  # it sizes itself
+    if getattr(model_class(config, model), "reads_last_map", False):
         new["out_indices"] = (-1,)
         model.pop("in_channels", None)
         return []
-    necks = as_list(model.get("neck"))
+    scope, necks = config.default_scope, as_list(model.get("neck"))
     old_pyramid = necks.pop(0) if necks and necks[0]["type"] in PYRAMIDS else None
     old = _old_levels(model, old_pyramid, scope)
     strides = [level.stride for level in old]
@@ -142,16 +143,16 @@ def _fit_input(config: Config, model: Part, new: Part, backbone: Backbone) -> li
     if len(set(backbone.out_strides)) > 1:
         return []
     new["output_norm"] = True
-    segments = task_of(config) == "segmentation"
+    crops = not task_of(config).varying_sizes(training=True)
     preprocessor = _preprocessors(config)[0]
     if isinstance(backbone, MLPMixer):
-        if not segments or not preprocessor.get("size"):
+        if not crops or not preprocessor.get("size"):
             raise Unfit("an MLP-Mixer takes one image size, and this config's images vary")
         new["image_size"] = size = tuple(preprocessor["size"])
         preprocessor["test_cfg"] = dict(size=size)
         model["test_cfg"] = dict(mode="slide", crop_size=size, stride=tuple(2 * side // 3 for side in size))
         return [f"Testing slides a window of {size}, the only size that this MLP-Mixer takes."]
-    if segments and not preprocessor.get("test_cfg"):
+    if crops and not preprocessor.get("test_cfg"):
         preprocessor["test_cfg"] = dict(size_divisor=backbone.out_strides[0])
         return ["Test images are padded to whole patches, so that labels stay in place."]
     return []
@@ -176,7 +177,7 @@ def _set_weights(config: Config, model: Part, new: Part, backbone: Backbone) -> 
             owner[key] = None
 
     weights = backbone.imagenet.get(str(backbone.arch))
-    if task_of(config) == "classification" and not model["backbone"].get("init_cfg"):
+    if not task_of(config).dense and not model["backbone"].get("init_cfg"):
         return [*changes, "It trains from scratch, as the old backbone did."]
     if weights is None or new.get("image_size", (224, 224)) != (224, 224):
         size = " at this image size" if weights else ""
@@ -194,7 +195,7 @@ def _normalise(config: Config, weights: Weights) -> list[str]:
     changed = False
     for part in _preprocessors(config):
         wanted: Part = dict(mean=list(weights.mean), std=list(weights.std))
-        if task_of(config) != "classification":  # whose pipeline gives RGB already
+        if task_of(config).dense:
             wanted["bgr_to_rgb"] = True
         given = {key: list(value) if isinstance(value, tuple) else value for key, value in part.items()}
         if any(given.get(key) != value for key, value in wanted.items()):

@@ -10,14 +10,12 @@ from densevit.data.cifar import find_cifar
 from densevit.data.class_folder import ClassFolder, parse_line
 from densevit.data.text import read_lines
 from densevit.registry import MODELS
+from densevit.tasks.base import FoundData
 
 _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
 
 
-def use_class_folders(
-    config: Config, root: Path, changes: list[str]
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The options of each split's data set, and the names of the training images."""
+def use_class_folders(config: Config, root: Path, changes: list[str]) -> FoundData:
     if find_cifar(root):
         cifar = dict(type="densevit.CIFAR", data_root=str(root))
         return dict(train=dict(cifar, split="train"), val=dict(cifar, split="test")), []

@@ -2,7 +2,7 @@ import pytest
 from labelled import bands, build, coco, init, named_boxes, write_coco, write_pairs
 from PIL import Image
 
-from densevit.configure.checks import check_config
+from densevit.adapt.checks import check_config
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import set_data_root
 from densevit.errors import UserError

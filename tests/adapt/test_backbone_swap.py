@@ -17,16 +17,17 @@ from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 from tiny_backbones import FAMILIES, TINY
 
+from densevit.adapt.backbone_swap import swap_backbone
+from densevit.adapt.probing import build_weightless
 from densevit.cli import main
-from densevit.configure.backbone_swap import swap_backbone
-from densevit.configure.loading import load_config, task_of
+from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
-from densevit.configure.probing import build_weightless
 from densevit.data.scenes import write_scenes
 from densevit.errors import UserError
 from densevit.models.backbones import catalogue
 from densevit.models.build import build_model
 from densevit.ops import backend
+from densevit.tasks import task_of
 
 RETINANET = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
 UPERNET = "mmseg::upernet/upernet_r50_4xb4-80k_ade20k-512x512.py"
@@ -69,7 +70,7 @@ def shrink(config):
 
 
 def batch(config):
-    if task_of(config) == "detection":
+    if task_of(config).name == "detection":
         return demo_mm_inputs(2, [[3, 64, 96]] * 2, num_items=[2, 1], with_mask=True)
     labels = [PixelData(data=torch.randint(5, (1, 64, 96))) for _ in range(2)]
     samples = [
@@ -95,7 +96,7 @@ def test_takes_a_training_step_and_predicts(source, family):
             prediction = model.eval().test_step(batch(config))[0]
     assert losses["loss"].isfinite()
     assert not torch.equal(first, before)
-    if task_of(config) == "detection":
+    if task_of(config).name == "detection":
         assert prediction.pred_instances.bboxes.shape[1:] == (4,)
     else:
         assert prediction.pred_sem_seg.shape == (64, 96)
@@ -175,10 +176,10 @@ def run_weightless(config):
     """Builds the model and passes a batch through it, as far as meta tensors can go."""
     model = build_weightless(config.model, config.default_scope).eval()
     size = config.model.get("backbone", {}).get("image_size")
-    size = size or (224 if task_of(config) == "classification" else 512)
+    size = size or (224 if task_of(config).name == "classification" else 512)
     images = torch.empty(2, 3, *((size, size) if isinstance(size, int) else size), device="meta")
     with torch.no_grad():
-        if task_of(config) == "classification":
+        if task_of(config).name == "classification":
             return model(images)
         model = getattr(model, "detector", getattr(model, "student", model))
         features = model.extract_feat(images) if hasattr(model, "extract_feat") else model.backbone(images)
@@ -203,7 +204,9 @@ def test_takes_every_backbone(source):
         try:
             swap_backbone(config, name)
         except UserError as error:
-            assert name == "vit_huge" or (name.startswith("mixer") and task_of(config) == "detection"), error
+            assert name == "vit_huge" or (name.startswith("mixer") and task_of(config).name == "detection"), (
+                error
+            )
         else:
             with backend.using("plain"):  # local attention's fast path does not run on meta tensors
                 run_weightless(config)

@@ -5,11 +5,9 @@ from typing import Any
 from mmengine import Config
 from torch import nn
 
-from densevit.configure.loading import task_of
-from densevit.configure.rewiring import as_list
+from densevit.adapt.rewiring import as_list
+from densevit.tasks import task_of
 
-# The learning rate and weight decay of the Swin and MPViT papers, for a batch of 16; DeiT's for 1,024.
-ADAMW = dict(detection=(1e-4, 0.05), segmentation=(6e-5, 0.01), classification=(1e-3, 0.05))
 WARM_UP = dict(type="LinearLR", start_factor=1e-3, by_epoch=False, begin=0, end=500)
 POSITION_NAMES = ("pos_embed", "cls_token", "relative_bias", "relative_position")
 
@@ -26,7 +24,7 @@ def swap_optimiser(config: Config, backbone: nn.Module) -> list[str]:
 
 
 def _use_adamw(config: Config) -> list[str]:
-    wrapper, (rate, decay) = config.optim_wrapper, ADAMW[task_of(config)]
+    wrapper, (rate, decay) = config.optim_wrapper, task_of(config).recipe.adamw
     old = wrapper.optimizer
     by_layer = " with rates by layer" if wrapper.pop("constructor", None) else ""
     wrapper.optimizer = dict(type="AdamW", lr=rate, weight_decay=decay)

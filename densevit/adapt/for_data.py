@@ -7,18 +7,15 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.configure.checks import survey_config
-from densevit.configure.for_boxes import fit_detector, use_coco_files
-from densevit.configure.for_classes import use_class_folders
-from densevit.configure.for_masks import use_mask_folders
-from densevit.configure.loading import task_of
+from densevit.adapt.checks import survey_config
+from densevit.adapt.schedule import fit_schedule
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_heads, import_densevit
-from densevit.configure.schedule import fit_schedule
 from densevit.data.checked import SKIPPABLE
 from densevit.data.findings import listing
 from densevit.data.holdout import choose_holdout
 from densevit.errors import UserError
+from densevit.tasks import task_of
 
 
 def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
@@ -32,8 +29,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
         raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
     changes: list[str] = []
     task = task_of(config)
-    use = dict(detection=use_coco_files, segmentation=use_mask_folders, classification=use_class_folders)
-    datasets, names = use[task](config, root, changes)
+    datasets, names = task.find_data(config, root, changes)
     if "val" not in datasets:
         holdout = choose_holdout(names)
         datasets["val"] = dict(datasets["train"], holdout=dict(part="val", **holdout))
@@ -56,8 +52,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
-    if task == "detection":
-        fit_detector(config, splits, changes)
+    task.fit_to_data(config, splits, changes)
     fit_schedule(config, len(splits[0].survey.samples), changes)
     return changes
 

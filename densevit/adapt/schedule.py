@@ -2,31 +2,18 @@
 
 import math
 from bisect import bisect
-from typing import NamedTuple
 
 from mmengine import Config
 
-from densevit.configure.loading import task_of
 from densevit.configure.overrides import dicts_in
+from densevit.tasks import task_of
 
-
-class Rule(NamedTuple):
-    enough: int  # from this many images on, the published schedule is kept
-    epochs: int
-    batches: tuple[int, int, int]  # under 200 images, under 2,000, and above
-
-
-RULES = {
-    "segmentation": Rule(20_000, 100, (4, 8, 16)),
-    "detection": Rule(20_000, 50, (4, 8, 16)),
-    "classification": Rule(50_000, 30, (16, 32, 64)),
-}
 FEWEST_STEPS = 500
 
 
 def fit_schedule(config: Config, images: int, changes: list[str]) -> None:
     """Warm-up and linear decay, with a batch and a number of steps that grow with the data."""
-    rule = RULES[task_of(config)]
+    rule = task_of(config).recipe
     if images >= rule.enough:
         return
     loader, optimizer = config.train_dataloader, config.optim_wrapper.get("optimizer", {})

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from mmengine import Config
 
-from densevit.configure.checks import Split, survey_config
+from densevit.adapt.checks import survey_config
+from densevit.adapt.sample_sheet import draw_samples
 from densevit.configure.overrides import datasets_in
 from densevit.console import table
 from densevit.data.findings import describe
 from densevit.errors import UserError
-from densevit.inference.sample_sheet import draw_samples
+from densevit.tasks.base import Split
 
 _MOST_PRINTED = 10
 

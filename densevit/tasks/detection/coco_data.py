@@ -1,4 +1,4 @@
-"""Adapts a detection config to COCO-format data."""
+"""Adapts a detection config to COCO-format data, and checks the two against each other."""
 
 import math
 from pathlib import Path
@@ -6,22 +6,33 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.configure.checks import MOST_BOXED, Split
 from densevit.configure.overrides import datasets_in, dicts_in, is_pretrained, set_pretrained
-from densevit.configure.parts import detection_caps, predicts_masks, replace_steps
+from densevit.configure.parts import replace_steps
+from densevit.data.checked import INIT
 from densevit.data.coco import CocoDataset
-from densevit.data.coco_file import read_coco
+from densevit.data.coco_file import BOXED, read_coco
 from densevit.data.discovery.coco_layout import find_coco_classes, find_coco_splits
+from densevit.data.findings import Findings
 from densevit.errors import UserError
+from densevit.models.build import model_class
+from densevit.tasks.base import FoundData, Split
 
+MOST_BOXED = 0.25  # the share of objects without a mask up to which a mask head is trained
 _MOST_MASK_BYTES = 2**28  # LoadAnnotations draws each object at the full size of its image
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
 
-def use_coco_files(
-    config: Config, root: Path, changes: list[str]
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The options of each split's data set, and the names of the training images."""
+def predicts_masks(model: dict[str, Any]) -> bool:
+    return any(part.get("mask_head") or part.get("panoptic_head") for part in dicts_in(model))
+
+
+def detection_caps(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each dict and key that limits how many objects an image can yield."""
+    keys = ("max_per_img", "nms_pre", "num_queries")
+    return [(part, key) for part in dicts_in(model) for key in keys if part.get(key, 0) > 0]
+
+
+def use_coco_files(config: Config, root: Path, changes: list[str]) -> FoundData:
     splits = find_coco_splits(root, changes)
     file = read_coco(root / splits["train"]["ann_file"])
     classes = find_coco_classes(file, changes)
@@ -70,14 +81,19 @@ def fit_detector(config: Config, splits: list[Split], changes: list[str]) -> Non
     most = max(survey.most_objects for survey in surveys)
     if most > 100:
         metric["max_detections"] = cap = 50 * math.ceil(1.25 * most / 50)
-        stages = [config.model.get(phase) or {} for phase in ("train_cfg", "test_cfg")]
-        proposals = [stage.get(name) for stage in stages for name in ("rpn", "rpn_proposal")]
-        for part, key in detection_caps(config.model):
-            candidates = key == "nms_pre" or any(part is stage for stage in proposals)  # most are discarded
-            part[key] = max(part[key], 4 * cap if candidates else cap)
+        getattr(model_class(config, config.model), "make_room", _make_room)(config.model, cap)
         changes.append(f"An image has {most:,} objects, so up to {cap:,} are detected and scored.")
     config.val_evaluator = config.test_evaluator = metric
     _choose_weights(config, len(surveys[0].samples), changes)
+
+
+def _make_room(model: dict[str, Any], objects: int) -> None:
+    """For mmdet's detectors, which cannot say it themselves."""
+    stages = [model.get(phase) or {} for phase in ("train_cfg", "test_cfg")]
+    proposals = [stage.get(name) for stage in stages for name in ("rpn", "rpn_proposal")]
+    for part, key in detection_caps(model):
+        candidates = key == "nms_pre" or any(part is stage for stage in proposals)  # most are discarded
+        part[key] = max(part[key], 4 * objects if candidates else objects)
 
 
 def _drop_masks(config: Config) -> None:
@@ -95,23 +111,24 @@ def _drop_masks(config: Config) -> None:
 
 def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
     model, backbone = config.model, config.model.get("backbone", {})
-    is_detr = model.type.endswith("DETR")
-    published = model.type == "densevit.DETR" and backbone.get("type") == "densevit.FrozenResNet"
+    kind = model_class(config, model)
+    published = kind.published(model) if hasattr(kind, "published") else None
     if config.get("load_from"):
         changes.append(f"Training starts from {config.load_from}.")
-    elif published and backbone.get("arch") in ("r50", "r101") and images < 100_000:
-        size = backbone["arch"][1:] + ("-dc5" if backbone.get("dilated") else "")
-        set_pretrained(config, f"hf:facebook/detr-resnet-{size}")
+    elif published and images < 100_000:
+        set_pretrained(config, published)
         changes.append(
             f"Training fine-tunes the COCO detector {config.load_from}; from scratch DETR needs far more "
             "data."
         )
         if "metainfo" in config:  # classes other than COCO's
-            config.merge_from_dict({"optim_wrapper.paramwise_cfg.custom_keys.classes.lr_mult": 50.0})
+            config.merge_from_dict(
+                {f"optim_wrapper.paramwise_cfg.custom_keys.{kind.class_layer}.lr_mult": 50.0}
+            )
             changes.append(
                 "The new class layer barely learns at the recipe's rate, so it gets 50 times that."
             )
-    elif is_detr and images < 10_000:
+    elif any("num_queries" in part for part in dicts_in(model)) and images < 10_000:
         changes.append(
             "No COCO detector is published for this model, and DETR learns next to nothing from scratch on "
             f"{images:,} images. Start from detr_r50_coco or a Mask R-CNN config, or train with "
@@ -119,3 +136,44 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
         )
     elif is_pretrained(backbone.get("init_cfg")):
         changes.append(f"The backbone starts from the weights {backbone['init_cfg']['checkpoint']!r}.")
+
+
+def check_objects(config: Config, splits: list[Split], findings: Findings) -> None:
+    if not predicts_masks(config.model):
+        findings.notes = {problem: items for problem, items in findings.notes.items() if BOXED not in problem}
+    ours = [split for split in splits if isinstance(split.dataset, CocoDataset)]
+    for split in ours:
+        _check_detector(config, split, findings)
+    for name in dict.fromkeys(split.name for split in ours):
+        _check_joined(config, name, [split.dataset for split in ours if split.name == name], findings)
+
+
+def _check_detector(config: Config, split: Split, findings: Findings) -> None:
+    survey = split.survey
+    if predicts_masks(config.model) and survey.boxed > MOST_BOXED * survey.amounts.total():
+        findings.fault(
+            f"{split.dataset.ann_file}: {survey.boxed:,} of {survey.amounts.total():,} objects have no "
+            f"mask, but the model has a mask head. Use a detector without one. {INIT}"
+        )
+    loading = [step for step in split.dataset.pipeline.transforms if getattr(step, "with_mask", False)]
+    if survey.encoded and not all(step.poly2mask for step in loading):
+        findings.fault(
+            f"{split.dataset.ann_file}: {survey.encoded:,} objects have RLE masks, which LoadAnnotations "
+            "ignores with poly2mask=False. Set it to True."
+        )
+    cap = min((part[key] for part, key in detection_caps(config.model)), default=survey.most_objects)
+    if survey.most_objects > cap:
+        findings.note(
+            f"An image has {survey.most_objects} objects, and the model finds at most {cap}. {INIT}"
+        )
+
+
+def _check_joined(config: Config, name: str, datasets: list[Any], findings: Findings) -> None:
+    """ConcatDataset wants equal metainfo, and ours holds each file's own category ids."""
+    ids = {tuple(dataset.metainfo.get("category_ids", ())) for dataset in datasets}
+    ignored = [part.get("ignore_keys") or () for part in dicts_in(config.get(f"{name}_dataloader"))]
+    if len(ids) > 1 and not any("category_ids" in keys for keys in ignored):
+        findings.fault(
+            f"The {name} files differ in their category ids, which ConcatDataset refuses. Classes go by "
+            "name, so give it ignore_keys=['category_ids']."
+        )

@@ -1,7 +1,7 @@
 """Detections in COCO's results format, with the ids that the data set uses."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,27 +14,31 @@ from densevit.data.coco_file import CocoFile, read_coco
 from densevit.data.pairing import endings
 from densevit.data.text import composed
 from densevit.evaluation.rle import encode_masks
-from densevit.inference.predictor import Predictor
-from densevit.inference.results import Detections
+from densevit.tasks.detection.detections import Detections
+from densevit.tasks.results import Naming, Records
 
 Id = int | str
 
 
-class CocoResults:
+class CocoResults(Records):
     """Takes ids from the config's annotation file where that is at hand, so that results score against it."""
 
-    def __init__(self, predictor: Predictor, paths: Sequence[Path]) -> None:
-        root = Path(predictor.dataset.get("data_root") or "")
-        annotations = root / (predictor.dataset.get("ann_file") or "")
+    def __init__(self, naming: Naming, dataset: Mapping[str, Any], paths: Sequence[Path]) -> None:
+        super().__init__(naming, dataset, paths)
+        root = Path(dataset.get("data_root") or "")
+        annotations = root / (dataset.get("ann_file") or "")
         file = (
             read_coco(annotations)
             if annotations.suffix.lower() == ".json" and annotations.is_file()
             else None
         )
-        self.category_ids = _category_ids(predictor, file)
+        self.category_ids = _category_ids(naming, file)
         self.image_ids = dict(zip(paths, _image_ids(paths, file), strict=True))
 
-    def records(self, path: Path, found: Detections) -> list[dict[str, Any]]:
+    def of_class(self, label: int) -> dict[str, Any]:
+        return dict(super().of_class(label), category_id=self.category_ids[label])
+
+    def of_image(self, path: Path, found: Detections, pictures: Mapping[str, str]) -> list[dict[str, Any]]:
         records = []
         for label, score, (x1, y1, x2, y2) in zip(
             found.labels, found.scores, found.boxes.tolist(), strict=True
@@ -55,14 +59,14 @@ class CocoResults:
         return records
 
 
-def _category_ids(predictor: Predictor, file: CocoFile | None) -> list[Id]:
+def _category_ids(naming: Naming, file: CocoFile | None) -> list[Id]:
     """The file's; else those of the training data; else COCO's, for its classes; else a count from 1."""
     from mmdet.datasets import CocoDataset
 
-    classes = [_spelling(name) for name in predictor.classes]
+    classes = [_spelling(name) for name in naming.classes]
     is_coco = tuple(name.replace("_", " ") for name in classes[:80]) == CocoDataset.METAINFO["classes"]
     numbers = (number for number in count(1) if not is_coco or number not in UNUSED_COCO_IDS)
-    usual = predictor.naming.category_ids or [next(numbers) for _ in classes]
+    usual = naming.category_ids or [next(numbers) for _ in classes]
     listed = {_spelling(name): known for name, known in file.categories.items()} if file else {}
     if all(listed.get(name, known) == known for name, known in zip(classes, usual, strict=True)):
         return _completed(usual, listed.values())

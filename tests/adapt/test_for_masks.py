@@ -3,7 +3,7 @@ import pytest
 from labelled import bands, init, photo, save, split_of, write_pairs
 from PIL import Image
 
-from densevit.configure.checks import check_config
+from densevit.adapt.checks import check_config
 from densevit.data.discovery.class_lists import read_class_list
 
 START = "mpvit_upernet_ade20k"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from densevit.adapt.probing import Level, build_weightless, output_levels
 from densevit.configure.overrides import dicts_in
-from densevit.configure.probing import Level, build_weightless, output_levels
 
 
 class Unfit(Exception):

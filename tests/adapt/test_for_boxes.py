@@ -3,11 +3,12 @@ import json
 import pytest
 from labelled import coco, init, named_boxes, perfect_scores, photo, save, split_of, square, write_coco
 
-from densevit.configure.checks import check_config
+from densevit.adapt.checks import check_config
+from densevit.adapt.schedule import fit_schedule
 from densevit.configure.loading import load_config
-from densevit.configure.overrides import add_confusion_matrix, set_tta
-from densevit.configure.schedule import fit_schedule
+from densevit.configure.overrides import add_confusion_matrix
 from densevit.errors import UserError
+from densevit.tasks import task_of
 
 START = "mpvit_maskrcnn_coco"
 
@@ -109,14 +110,14 @@ def test_200_objects_can_all_be_found_and_scored(root, start):
 def test_testing_flags_follow_a_config_for_many_boxes():
     changes = {"model.roi_head.mask_head": None, "test_evaluator.max_detections": 250, "work_dir": "out"}
     config = load_config(START, changes)
-    set_tta(config)
+    task_of(config).set_tta(config)
     add_confusion_matrix(config)
     assert config.model.tta_cfg.max_per_img == 250
     assert config.test_evaluator.confusion_matrix == "out/confusion.png"
 
 
 def test_many_objects_in_a_large_photo_stay_polygons(root, monkeypatch):
-    monkeypatch.setattr("densevit.configure.for_boxes._MOST_MASK_BYTES", 48 * 32)
+    monkeypatch.setattr("densevit.tasks.detection.coco_data._MOST_MASK_BYTES", 48 * 32)
     cvat(root)
     config = init(START, root)
     assert type(split_of(config, "train")[0]["data_samples"].gt_instances.masks).__name__ == "PolygonMasks"

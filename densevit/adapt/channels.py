@@ -7,7 +7,7 @@ import torch
 from mmengine import Config
 from torch import Tensor, nn
 
-from densevit.configure.probing import SIDE, build_weightless
+from densevit.adapt.probing import SIDE, build_weightless
 from densevit.errors import UserError
 from densevit.ops import backend
 

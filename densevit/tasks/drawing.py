@@ -29,6 +29,10 @@ class Overlay:
         self.frames: list[tuple[np.ndarray, Colour]] = []
         self.tags: list[tuple[str, float, float, Colour, bool]] = []
 
+    def resized(self, labels: np.ndarray) -> np.ndarray:
+        """A map of labels at the picture's size."""
+        return cv2.resize(labels, self.pixels.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
     def tint_classes(self, labels: np.ndarray, palette: Sequence[Colour]) -> None:
         colours = np.array(palette, np.uint8)
         for top in range(0, len(labels), _ROWS_AT_ONCE):

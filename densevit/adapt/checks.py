@@ -1,0 +1,97 @@
+"""Checks a config against its data, before any training step."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine import Config
+from mmengine.registry import DATASETS
+
+from densevit.configure.overrides import datasets_in
+from densevit.configure.parts import class_heads
+from densevit.data.checked import INIT, CheckedDataset
+from densevit.data.coco_file import labels_of, read_coco
+from densevit.data.findings import Findings, describe
+from densevit.errors import UserError
+from densevit.models.build import scope_of
+from densevit.tasks import task_of
+from densevit.tasks.base import Split
+
+
+def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> list[str]:
+    """Raises `UserError` for faults, and returns the notes that the run's log should carry."""
+    findings = survey_config(config, splits)[1]
+    findings.raise_faults()
+    return describe(findings.notes)
+
+
+def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
+    """The splits that use our data sets, and all that is wrong with them or between them and the model."""
+    if not config.get("model"):
+        raise UserError("The config has no model. Use a whole config, not one of its bases.")
+    splits, findings = [], Findings()
+    for name in names:
+        for options in datasets_in(config.get(f"{name}_dataloader")):
+            dataset = _build_lazily(config, options)
+            if isinstance(dataset, CheckedDataset):
+                splits.append(Split(name, dataset, dataset.survey()))
+                findings.include(splits[-1].survey.findings)
+            else:
+                _check_host_dataset(dataset, findings)
+    for split in splits:
+        _check_heads(config, split, findings)
+    for split in splits[1:]:
+        _compare(splits[0], split, findings)
+    task_of(config).check(config, splits, findings)
+    return splits, findings
+
+
+def _build_lazily(config: Config, options: dict[str, Any]) -> Any:
+    """A data set with its pipeline, which has not yet read its files. None if it cannot be built so."""
+    try:
+        with scope_of(config):
+            return DATASETS.build(dict(options, lazy_init=True))
+    except (TypeError, KeyError, ValueError, AssertionError) as error:
+        if isinstance(error, TypeError) and "lazy_init" in str(error):
+            return None
+        raise UserError(f"Could not build the data set {options.get('type')}: {error}") from error
+
+
+def _check_host_dataset(dataset: Any, findings: Findings) -> None:
+    """A data set of mmdet or mmseg reads its files in its own way, so only these two things are known."""
+    for path in (getattr(dataset, "ann_file", ""), *getattr(dataset, "data_prefix", {}).values()):
+        if path and "://" not in str(path) and not os.path.exists(path):
+            raise UserError(f"{path} does not exist. Give the data's folder with --data-root. {INIT}")
+    if type(dataset).__name__ == "CocoDataset" and os.path.isfile(dataset.ann_file):
+        classes = list(labels_of(dataset.metainfo["classes"]))
+        in_file = [name for name in read_coco(dataset.ann_file).categories if name in classes]
+        if not in_file or in_file != classes[: len(in_file)]:
+            findings.fault(
+                f"{dataset.ann_file} does not list the config's classes in the config's order, so mmdet's "
+                f"CocoDataset would mix them up. Use densevit.CocoDataset, which goes by name. {INIT}"
+            )
+
+
+def _check_heads(config: Config, split: Split, findings: Findings) -> None:
+    count = len(split.dataset.classes)
+    for head in class_heads(config.model):
+        if head["num_classes"] != count:
+            findings.fault(
+                f"{head.get('type', 'The model')} has num_classes={head['num_classes']}, but the data set's "
+                f"metainfo has {count} classes. Make them agree. {INIT}"
+            )
+    absent = [name for label, name in enumerate(split.dataset.classes) if not split.survey.amounts[label]]
+    if absent and split.name == "train" and not split.survey.findings.faults:
+        findings.note("Classes do not occur in the training data.", *map(repr, absent))
+
+
+def _compare(first: Split, other: Split, findings: Findings) -> None:
+    if first.dataset.classes != other.dataset.classes:
+        findings.fault(
+            f"The {first.name} and {other.name} data sets differ in their classes or in their order, so "
+            "scores would be for the wrong ones. Give both the same metainfo."
+        )
+    if first.name == "train" != other.name:
+        trained = {sample["img_path"] for sample in first.survey.samples}
+        if both := [sample["img_path"] for sample in other.survey.samples if sample["img_path"] in trained]:
+            findings.note(f"Images are in both train and {other.name}, which flatters the scores.", *both)

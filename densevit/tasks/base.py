@@ -1,0 +1,111 @@
+"""The contract of every task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.structures import BaseDataElement
+from torch import Tensor
+
+from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.findings import Findings
+from densevit.errors import UserError
+from densevit.tasks.drawing import Overlay
+from densevit.tasks.results import Naming, Records, Result
+
+Size = tuple[int, int]  # height, width
+FoundData = tuple[dict[str, dict[str, Any]], list[str]]
+
+
+class Split(NamedTuple):
+    name: str
+    dataset: CheckedDataset
+    survey: Survey
+
+
+class Recipe(NamedTuple):
+    """What `init` goes by."""
+
+    enough: int  # from this many images on, the published schedule is kept
+    epochs: int
+    batches: tuple[int, int, int]  # under 200 images, under 2,000, and above
+    adamw: tuple[float, float]  # a transformer backbone's learning rate and weight decay
+
+
+class Task(ABC):
+    """Methods that take `changes` edit the config in place, and add to the list what to tell the user."""
+
+    name: str
+    recipe: Recipe
+    metric: str  # how the name of its main score ends
+    points = 1  # what turns that score into a percentage
+    dense = True  # the model reads the backbone's maps, and its pipelines give BGR, as the hosts' do
+    whole_batch_norm = False  # recipes normalise over the whole batch, so a pass should hold all that fits
+    records = Records
+    # Takes a function that predicts an image, the pixels, a window's side and the overlap.
+    in_windows: Callable[[Callable[[np.ndarray], Any], np.ndarray, int, int], Result] | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def varying_sizes(self, training: bool) -> bool:
+        """Whether the model's input differs in size from batch to batch."""
+
+    @abstractmethod
+    def usual_size(self, config: Config) -> Size:
+        """The training crop, or the size at which the task's papers count operations."""
+
+    @abstractmethod
+    def random_labels(self, random: np.random.Generator, size: Size, classes: int) -> BaseDataElement:
+        """The data sample of one image."""
+
+    def random_batch(self, config: Config, images: int, size: Size, labelled: bool) -> dict[str, Any]:
+        """As a loader would collate it. It is seeded, so the same for any two configs of one class count."""
+        random = np.random.default_rng(0)
+        pixels = random.integers(256, size=(images, 3, *size), dtype=np.uint8)
+        classes = next((part["num_classes"] for part in dicts_in(config.model) if "num_classes" in part), 1)
+        samples = [self.random_labels(random, size, classes) for _ in range(images)]
+        shapes = dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0))
+        for index, sample in enumerate(samples):
+            sample.set_metainfo(dict(img_id=index, img_path=f"{index}.jpg", **shapes))
+            for name in [] if labelled else sample.keys():
+                delattr(sample, name)
+        return dict(inputs=list(torch.from_numpy(pixels)), data_samples=samples)
+
+    @abstractmethod
+    def find_data(self, config: Config, root: Path, changes: list[str]) -> FoundData:
+        """The options of each split's data set in a folder, and the names of the training images."""
+
+    def fit_to_data(self, config: Config, splits: list[Split], changes: list[str]) -> None:  # noqa: B027
+        """Sets what depends on the labels, beyond the number of classes."""
+
+    def check(self, config: Config, splits: list[Split], findings: Findings) -> None:  # noqa: B027
+        """Adds what is wrong between the splits, or between them and the model."""
+
+    @abstractmethod
+    def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
+        """Paints a training sample's labels over its image, which was resized by `zoom`."""
+
+    def set_tta(self, config: Config) -> None:
+        """Makes the config test with its augmentations."""
+        if "tta_pipeline" not in config or "tta_model" not in config:
+            raise UserError(
+                "--tta needs `tta_pipeline` and `tta_model` in the config. Add them, or drop --tta."
+            )
+        for dataset in datasets_in(config.test_dataloader):
+            dataset["pipeline"] = config.tta_pipeline
+        config.model = dict(config.tta_model, module=config.model)
+
+    @abstractmethod
+    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Result:
+        """Runs the model on one preprocessed image, in memory that a large photo can afford."""
+
+    def graph(self, model: Any) -> Callable[[Tensor], dict[str, Tensor]] | None:
+        """What to export: named tensors from a normalised batch. Our models say it by a method `exported`."""
+        return getattr(model, "exported", None)

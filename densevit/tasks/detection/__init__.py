@@ -1,0 +1,125 @@
+"""Object detection and instance segmentation, on mmdet."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.structures import BaseDataElement, InstanceData
+from torch import Tensor
+
+from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.errors import UserError
+from densevit.tasks.base import Recipe, Size, Task
+from densevit.tasks.detection.coco_data import check_objects, fit_detector, predicts_masks, use_coco_files
+from densevit.tasks.detection.coco_results import CocoResults
+from densevit.tasks.detection.detections import Detections, Mask, detect_in_windows
+from densevit.tasks.drawing import Overlay
+from densevit.tasks.results import Naming
+
+OBJECTS = 7  # COCO's mean per image
+# Detectors give every mask at the image's size. Above this many pixels they are asked for smaller ones,
+# which still have more detail than the model's input.
+MASK_PIXELS = 1920 * 1200
+
+
+class DetectionTask(Task):
+    name = "detection"
+    recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05))  # AdamW as in the Swin and MPViT papers
+    metric, points = "mAP", 100
+    records = CocoResults
+    find_data = staticmethod(use_coco_files)
+    fit_to_data = staticmethod(fit_detector)
+    check = staticmethod(check_objects)
+    in_windows = staticmethod(detect_in_windows)
+
+    def varying_sizes(self, training: bool) -> bool:
+        return True
+
+    def usual_size(self, config: Config) -> Size:
+        return 800, 1216
+
+    def random_labels(self, random: np.random.Generator, size: Size, classes: int) -> BaseDataElement:
+        from mmdet.structures import DetDataSample
+        from mmdet.structures.bbox import HorizontalBoxes
+        from mmdet.structures.mask import BitmapMasks
+
+        boxes = random_boxes(random, OBJECTS, size)
+        y, x = np.ogrid[: size[0], : size[1]]
+        ellipses = [
+            ((2 * x - x1 - x2) / (x2 - x1)) ** 2 + ((2 * y - y1 - y2) / (y2 - y1)) ** 2 <= 1
+            for x1, y1, x2, y2 in boxes
+        ]
+        objects = InstanceData(
+            bboxes=HorizontalBoxes(boxes),
+            labels=torch.from_numpy(random.integers(classes, size=OBJECTS)),
+            masks=BitmapMasks(np.array(ellipses, dtype=np.uint8), *size),
+        )
+        return DetDataSample(gt_instances=objects, ignored_instances=objects[:0])
+
+    def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
+        for field, suffix in (("ignored_instances", " (crowd)"), ("gt_instances", "")):
+            objects = sample.get(field, {})
+            for index, label in enumerate(objects.labels.tolist() if "labels" in objects else ()):
+                if "masks" in objects:
+                    inside = overlay.resized(objects.masks[index].to_ndarray()[0].astype(np.uint8))
+                    overlay.tint(inside, 0, 0, naming.palette[label])
+                corners = np.asarray(objects.bboxes[index].numpy()).reshape(4)
+                overlay.frame(corners * zoom, naming.classes[label] + suffix, naming.palette[label])
+
+    def set_tta(self, config: Config) -> None:
+        """A config that has no augmentations gets flips."""
+        if "tta_pipeline" not in config:
+            *loading, pack = datasets_in(config.test_dataloader)[0]["pipeline"]
+            if "meta_keys" in pack:
+                pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
+            flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
+            config.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, [pack]])]
+            caps = [metric.get("max_detections", 100) for metric in dicts_in(config.get("test_evaluator"))]
+            merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=max(caps, default=100))
+            config.setdefault("tta_model", dict(type="DetTTAModel", tta_cfg=merging))
+        if config.get("tta_model", {}).get("type") == "DetTTAModel" and predicts_masks(config.model):
+            raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
+        super().set_tta(config)
+
+    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Detections:
+        size = np.array(sample.ori_shape[::-1])
+        canvas = np.ceil(size * min(1, (MASK_PIXELS / size.prod()) ** 0.5)).astype(int)
+        growth = size / canvas
+        scale = np.multiply(sample.get("scale_factor", (1, 1)), growth)
+        sample.set_metainfo(dict(ori_shape=tuple(canvas[::-1].tolist()), scale_factor=tuple(scale.tolist())))
+        found = model(inputs, [sample], mode="predict")[0].get("pred_instances")
+        if found is None:
+            raise UserError(
+                f"This {type(model).__name__} gives no boxes or instance masks, so it cannot be used."
+            )
+        boxes = getattr(found.bboxes, "tensor", found.bboxes).float().cpu().numpy()
+        boxes = (boxes * np.tile(growth, 2)).clip(0, np.tile(size, 2)).astype(np.float32)
+        labels, scores, masks = found.labels.cpu().numpy(), found.scores.float().cpu().numpy(), None
+        if "masks" in found:
+            masks = [_cut_out(m, size, growth) for m in torch.as_tensor(found.masks).bool().cpu().numpy()]
+            if not boxes.any():  # SOLO and its kin find masks alone
+                corners = [(m.left, m.top, m.left + m.width, m.top + m.height) for m in masks]
+                boxes[:] = np.reshape(corners, (-1, 4))
+        result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks)
+        return result[np.argsort(-scores, kind="stable")]
+
+
+def random_boxes(random: np.random.Generator, count: int, size: Size) -> np.ndarray:
+    """x1, y1, x2, y2, with sides from 3% to 60% of the image's."""
+    extent = np.array(size[::-1])
+    scales = np.exp(random.uniform(np.log(0.03), np.log(0.6), (count, 1)))
+    sides = scales * random.uniform(0.7, 1.4, (count, 2))
+    corner = random.uniform(0, 1 - sides)
+    return np.hstack([corner * extent, (corner + sides) * extent]).astype(np.float32)
+
+
+def _cut_out(whole: np.ndarray, size: np.ndarray, growth: np.ndarray) -> Mask:
+    x, y, across, down = cv2.boundingRect(whole.view(np.uint8))
+    left, top, right, bottom = np.rint(np.tile(growth, 2) * (x, y, x + across, y + down)).astype(int).tolist()
+    stored = whole[y : y + down, x : x + across].copy()
+    return Mask((int(size[1]), int(size[0])), left, top, right - left, bottom - top, stored)
+
+
+TASK = DetectionTask()

@@ -1,0 +1,84 @@
+"""Semantic segmentation, on mmseg."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.structures import BaseDataElement, PixelData
+from torch import Tensor
+from torch.nn import functional as F
+
+from densevit.tasks.base import Recipe, Size, Task
+from densevit.tasks.drawing import Overlay
+from densevit.tasks.results import Naming
+from densevit.tasks.segmentation.label_map import Segmentation, segment_in_windows
+from densevit.tasks.segmentation.mask_data import check_masks, use_mask_folders
+
+
+class SegmentationTask(Task):
+    name = "segmentation"
+    recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01))  # AdamW as in the Swin and MPViT papers
+    metric = "mIoU"
+    whole_batch_norm = True
+    find_data = staticmethod(use_mask_folders)
+    check = staticmethod(check_masks)
+    in_windows = staticmethod(segment_in_windows)
+
+    def varying_sizes(self, training: bool) -> bool:
+        return not training
+
+    def usual_size(self, config: Config) -> Size:
+        height, width = config.model.get("data_preprocessor", {}).get("size") or (512, 512)
+        return height, width
+
+    def random_labels(self, random: np.random.Generator, size: Size, classes: int) -> BaseDataElement:
+        from mmseg.structures import SegDataSample
+
+        grid = torch.from_numpy(random.integers(classes, size=(1, 1, 8, 8))).float()
+        grid[..., 0, :4] = 255
+        return SegDataSample(gt_sem_seg=PixelData(data=F.interpolate(grid, size)[0].long()))
+
+    def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
+        if "data" in sample.get("gt_sem_seg", ()):
+            names, colours = [*naming.classes, "(ignored)"], [*naming.palette, (0, 0, 0)]
+            labels = sample.gt_sem_seg.data[0].clamp(max=len(naming.classes))
+            labels = overlay.resized(labels.numpy().astype(np.uint16))
+            overlay.tint_classes(labels, colours)
+            overlay.name_classes(labels, names, colours)
+
+    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Segmentation:
+        from densevit.models.segmentation.segmentor import EncoderDecoder
+        from densevit.models.segmentation.sliding_windows import Windows, label_maps
+
+        if isinstance(model, EncoderDecoder) and model.out_channels > 1:
+            labels = model.predict(inputs, [sample])[0].pred_sem_seg.data[0]
+        else:  # mmseg's own `predict` would enlarge every class's logits to the image's size
+            logits = model.inference(inputs, [sample.metainfo]).float()
+            if logits.shape[1] == 1:
+                threshold = torch.full_like(logits, model.decode_head.threshold).logit()
+                logits = torch.cat([threshold, logits], dim=1)
+            size = logits.shape[2:]
+            whole = Windows(size, size, size, model.align_corners)
+            (labels,) = label_maps([logits], whole, [sample.metainfo])
+        dtype = torch.uint8 if len(naming.classes) <= 256 else torch.uint16
+        return Segmentation(naming.classes, naming.palette, labels.to(dtype).cpu().numpy())
+
+    def graph(self, model: Any) -> Callable[[Tensor], dict[str, Tensor]] | None:
+        """For a UperNet, which may be mmseg's own: labels at the input's size, and logits at the head's."""
+        from mmseg.models import UPerHead
+
+        head: Any = getattr(model, "decode_head", None)
+
+        def label_maps(images: Tensor) -> dict[str, Tensor]:
+            logits = head(model.extract_feat(images))
+            full = F.interpolate(logits, images.shape[2:], mode="bilinear", align_corners=head.align_corners)
+            binary = head.out_channels == 1
+            labels = (full[:, 0].sigmoid() > head.threshold).long() if binary else full.argmax(1)
+            return dict(labels=labels, logits=logits)
+
+        return super().graph(model) or (label_maps if isinstance(head, UPerHead) else None)
+
+
+TASK = SegmentationTask()

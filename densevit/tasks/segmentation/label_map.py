@@ -1,0 +1,76 @@
+"""A segmentor's result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from densevit.tasks.drawing import Overlay
+from densevit.tasks.results import Result
+from densevit.tasks.tiling import windows
+
+
+@dataclass(eq=False)
+class Segmentation(Result):
+    """`labels` is the [H, W] label map: uint8, or uint16 above 256 classes.
+
+    A class's name selects its bool mask. Other keys index `labels`, and a region is a Segmentation again.
+    """
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.labels, dtype) if copy else np.asarray(self.labels, dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._is_class(key)
+        part = self.labels[key]
+        return replace(self, labels=part, path=None) if part.ndim == 2 else part
+
+    @property
+    def areas(self) -> dict[int, int]:
+        """The number of pixels of each label that occurs, largest first."""
+        # bincount would widen the whole map to int64.
+        bands = np.array_split(self.labels.ravel(), self.labels.size // 2**20 + 1)
+        counts = np.sum([np.bincount(band, minlength=len(self.classes)) for band in bands], axis=0)
+        return {
+            int(label): int(counts[label]) for label in np.argsort(-counts, kind="stable") if counts[label]
+        }
+
+    @property
+    def names(self) -> list[str]:
+        """The classes that occur, largest first."""
+        return [self.classes[label] for label in self.areas]
+
+    def label_image(self) -> Image.Image:
+        """An image whose values are the labels: with the palette, or 16-bit grey above 256 classes."""
+        image = Image.fromarray(self.labels)
+        if self.labels.dtype == np.uint8:
+            # A short palette would be saved with fewer than 8 bits, which some readers rescale.
+            image.putpalette(np.array(self.palette, np.uint8).tobytes().ljust(3 * 256, b"\0"))
+        return image
+
+    def pictures(self, pixels: np.ndarray, min_score: float) -> dict[str, Image.Image]:
+        return dict(labels=self.label_image(), overlay=self.draw_over(pixels))
+
+    def summary(self) -> list[dict[str, Any]]:
+        return [dict(label=k, name=self.classes[k], pixels=area) for k, area in self.areas.items()]
+
+    def _paint(self, overlay: Overlay) -> None:
+        overlay.tint_classes(self.labels, self.palette)
+        overlay.name_classes(self.labels, self.classes, self.palette)
+
+
+def segment_in_windows(
+    predict: Callable[[np.ndarray], Segmentation], pixels: np.ndarray, window: int, overlap: int
+) -> Segmentation:
+    """Each pixel takes its label from the window in which it has the most context."""
+    labels = None
+    for down, across in windows(pixels, window, overlap):
+        part = predict(pixels[down.window, across.window])
+        if labels is None:
+            labels = np.empty(pixels.shape[:2], part.labels.dtype)
+        labels[down.core, across.core] = part.labels[down.core_inside, across.core_inside]
+    assert labels is not None
+    return replace(part, labels=labels)
