@@ -1,9 +1,11 @@
 import os
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from loopback import serving
 
 import densevit  # noqa: F401  (supplies mmcv's operations before a test imports mmdet or mmseg)
 
@@ -26,6 +28,18 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DENSEVIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A loopback server that also stands for the hosts of published weights, and an empty cache."""
+    with serving() as server:
+        monkeypatch.setenv("DENSEVIT_MIRROR", server.url)
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between tries
+        yield server
 
 
 @pytest.fixture(autouse=True)

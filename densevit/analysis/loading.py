@@ -15,7 +15,7 @@ from densevit.analysis.subject import Subject, build_dataset
 from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes
 from densevit.checkpoints.normalisation import adopt_normalisation
-from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.checkpoints.reading import locate, mirrored, read_checkpoint
 from densevit.configure.loading import load_config, shipped_configs
 from densevit.configure.overrides import set_data_root
 from densevit.data.discovery.mask_layout import find_mask_splits
@@ -42,7 +42,7 @@ def split_model(text: str) -> tuple[str, str]:
         family, arch = catalogue()[name]
         if arch not in family.imagenet:
             raise UserError(f"{name} has no published weights. Write {name}=WEIGHTS.")
-        return name, family.imagenet[arch].source
+        return name, mirrored(family.imagenet[arch].source)
     if name in shipped_configs() or name.endswith(".py"):
         raise UserError(f"The config {name} needs its weights. Write {name}=WEIGHTS, with no spaces.")
     raise UserError(f"{unknown_name('model', name, catalogue())}\n{FORMS}")

@@ -7,63 +7,53 @@ import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from filelock import FileLock
 from mmengine.logging import HistoryBuffer
 from torch import Tensor
 
 from densevit.errors import UserError
+from densevit.transfer import Gone, explained, fetched
 
 State = dict[str, Tensor]
 Source = str | os.PathLike[str]
 
-_NO_NETWORK = (
-    "Download the file elsewhere and give its path (for training, --pretrained PATH), "
-    "or train from scratch with --pretrained none."
+_ELSEWHERE = (
+    "Get the file in another way and give its path (for training, --pretrained PATH), "
+    "or train without it: --pretrained distil learns from a teacher, and --pretrained none from scratch."
 )
+_WEB = ("http://", "https://")
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<[!?a-z][ -~]", re.IGNORECASE)
+
+
+class _NotWeights(UserError):
+    """A file that is damaged or of another kind. A new download may mend that."""
 
 
 def locate(source: Source) -> Path:
     """The local file for a path, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, downloaded if need be."""
-    name = os.fspath(source)
-    if name.startswith("hf:"):
-        return _from_hugging_face(name.removeprefix("hf:"))
-    if name.startswith("torchvision://"):
-        from torchvision.models import get_model_weights
-
-        # OpenMMLab's configs mean torchvision's first recipe.
-        name = get_model_weights(name.removeprefix("torchvision://"))["IMAGENET1K_V1"].url
-    if name.startswith("open-mmlab://"):
-        from mmengine.runner.checkpoint import get_external_models
-
-        name = get_external_models()[name.removeprefix("open-mmlab://")]
-    if name.startswith(("http://", "https://")):
-        return _from_url(name)
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
-    return path
+    found = _downloaded(source)
+    return found[0] if found else _existing(source)
 
 
 def read_checkpoint(source: Source) -> dict[str, Any]:
     """Everything that a checkpoint holds, on the CPU."""
-    path = locate(source)
-    with path.open("rb") as file:
-        start = file.read(64)
-    try:
-        if start[8:9] == b"{":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file can make the readers raise nearly anything
-        raise UserError(f"{path} {_fault(start, error)}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds a {type(content).__name__}, not weights. Save model.state_dict().")
-    return content
+    found = _downloaded(source)
+    return found[1] if found else _load(_existing(source))
+
+
+def mirrored(published: str) -> str:
+    """Where to find published weights: DENSEVIT_MIRROR takes the place of a URL's host and folders."""
+    mirror = os.environ.get("DENSEVIT_MIRROR")
+    if mirror and published.startswith(_WEB):
+        return f"{mirror.rstrip('/')}/{published.rpartition('/')[2]}"
+    return published
 
 
 def weights_in(checkpoint: Mapping[str, Any]) -> State:
@@ -78,30 +68,89 @@ def weights_in(checkpoint: Mapping[str, Any]) -> State:
     }
 
 
-def _from_url(url: str) -> Path:
-    # Different models share file names such as model.pth, so the cache goes by the whole URL.
-    digest = hashlib.sha256(url.encode()).hexdigest()[:12]
-    path = Path(torch.hub.get_dir(), "densevit", f"{digest}-{Path(url.partition('?')[0]).name}")
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(path))
-        except OSError as error:
-            raise UserError(f"Could not download {url} ({error}). {_NO_NETWORK}") from error
+def _existing(source: Source) -> Path:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
     return path
 
 
-def _from_hugging_face(repository: str) -> Path:
+def _downloaded(source: Source) -> tuple[Path, dict[str, Any]] | None:
+    """The cached file and its content, unless `source` is a path."""
+    name = os.fspath(source)
+    if name.startswith("hf:"):
+        return _from_hugging_face(name)
+    if name.startswith("torchvision://"):
+        from torchvision.models import get_model_weights
+
+        # OpenMMLab's configs mean torchvision's first recipe.
+        name = get_model_weights(name.removeprefix("torchvision://"))["IMAGENET1K_V1"].url
+    if name.startswith("open-mmlab://"):
+        from mmengine.runner.checkpoint import get_external_models
+
+        name = get_external_models()[name.removeprefix("open-mmlab://")]
+    return _from_url(name) if name.startswith(_WEB) else None
+
+
+def _from_url(url: str) -> tuple[Path, dict[str, Any]]:
+    # Different models share file names such as model.pth, so the cache goes by the whole URL.
+    digest = hashlib.sha256(url.encode()).hexdigest()[:12]
+    path = Path(torch.hub.get_dir(), "densevit", f"{digest}-{Path(url.partition('?')[0]).name}")
+    with suppress(FileNotFoundError, _NotWeights):  # before the lock, as a filled cache may be read-only
+        return path, _load(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            with suppress(FileNotFoundError, _NotWeights):  # another process may have fetched it meanwhile
+                return path, _load(path)
+            with fetched(url, path, _ELSEWHERE) as file:
+                if _WEB_PAGE.match(_first_bytes(file)):
+                    raise Gone(url, "a web page in place of the file", _ELSEWHERE)
+                return path, _load(file, f"The file at {url}")
+    except OSError as error:
+        raise UserError(f"Could not keep {url} ({error}). Set TORCH_HOME to another folder.") from error
+
+
+def _from_hugging_face(name: str) -> tuple[Path, dict[str, Any]]:
     from huggingface_hub import errors, hf_hub_download
 
+    def fetch(**options: Any) -> tuple[Path, dict[str, Any]]:
+        repository = name.removeprefix("hf:")
+        with explained(name, _ELSEWHERE):
+            try:
+                path = Path(hf_hub_download(repository, "model.safetensors", **options))
+            except errors.RemoteEntryNotFoundError:
+                path = Path(hf_hub_download(repository, "pytorch_model.bin", **options))
+        return path, _load(path)
+
     try:
-        try:
-            return Path(hf_hub_download(repository, "model.safetensors"))
-        except errors.RemoteEntryNotFoundError:
-            return Path(hf_hub_download(repository, "pytorch_model.bin"))
-    except Exception as error:  # the hub's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Could not download hf:{repository} ({reason}). {_NO_NETWORK}") from error
+        return fetch()
+    except _NotWeights:
+        return fetch(force_download=True)
+
+
+def _load(path: Path, name: str | None = None) -> dict[str, Any]:
+    start, name = _first_bytes(path), name or str(path)
+    try:
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can make the readers raise nearly anything
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(
+                f"{name} is refused: loading it would run {named[1]}. If you trust the file, save its "
+                "tensors alone with torch.save(model.state_dict(), ...) and use that."
+            ) from error
+        raise _NotWeights(f"{name} {_fault(start)}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{name} holds a {type(content).__name__}, not weights. Save model.state_dict().")
+    return content
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
 
 
 def _history_statistic(owner: object, name: str) -> Any:
@@ -127,17 +176,12 @@ def _harmless_globals() -> list[Any]:
     ]
 
 
-def _fault(start: bytes, error: Exception) -> str:
+def _fault(start: bytes) -> str:
     """Why a file with these first bytes could not be read."""
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+    if _WEB_PAGE.match(start):
         return "is a web page, not weights: a download saved an error page. Delete it and download it again."
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not weights. Run `git lfs pull`."
-    if named := re.search(r"GLOBAL (\S+)", str(error)):
-        return (
-            f"is refused: loading it would run {named[1]}. If you trust the file, save its tensors alone "
-            "with torch.save(model.state_dict(), ...) and use that."
-        )
     if not start or start.startswith((b"PK", b"\x80")) or start[8:9] == b"{":
         return "is cut off or damaged. Delete it, then download or copy it again."
     return "is neither a torch checkpoint nor a safetensors file."

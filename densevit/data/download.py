@@ -2,16 +2,17 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from zipfile import ZipFile
 
-import torch
+from filelock import FileLock
 
 from densevit.console import Progress
 from densevit.errors import UserError
+from densevit.transfer import fetched, require_space
 
 
 @dataclass(frozen=True)
@@ -67,59 +68,71 @@ DOWNLOADS = {
 def download(archives: Sequence[Archive], folder: Path) -> None:
     """Adds what `folder` lacks. A part appears whole or not at all, and nothing there is overwritten."""
     for archive in archives:
-        missing = [part for part in archive.contents if not _is_present(folder / part)]
         for part in archive.contents:
-            if part not in missing:
+            if _is_present(folder / part):
                 print(f"{folder / part} is already there.")
-        if not missing:
+        if not _missing(archive, folder):
             continue
         path = folder / Path(archive.url).name
-        # Inside the target, so that moving a part into place is one rename.
-        staging = folder / f".{path.name}.unfinished"
         try:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True, exist_ok=True)
-            was_given = path.exists()
-            if was_given:
-                _verify(archive, path, f"Delete {path} and run the command again.")
-            else:
-                _fetch(archive, staging / path.name, folder)
-                (staging / path.name).rename(path)
-            _unpack(path, missing, staging)
-            for part in missing:
-                (folder / part).parent.mkdir(exist_ok=True)
-                (staging / part).rename(folder / part)
-            if not was_given:
-                path.unlink()
+            with _claimed(folder):
+                if missing := _missing(archive, folder):  # another process may have held the lock
+                    _add(archive, missing, path)
         except OSError as error:
             raise UserError(f"Could not write to {folder} ({error}). Free space, or change --out.") from error
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock := folder / ".download.lock"):
+        try:
+            yield
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+def _missing(archive: Archive, folder: Path) -> list[str]:
+    return [part for part in archive.contents if not _is_present(folder / part)]
 
 
 def _is_present(path: Path) -> bool:
     return path.is_file() or (path.is_dir() and any(path.iterdir()))
 
 
-def _fetch(archive: Archive, path: Path, folder: Path) -> None:
-    remedy = f"Run the command again, or download the file in another way and put it in {folder} first."
+def _add(archive: Archive, parts: Sequence[str], path: Path) -> None:
+    if path.exists():
+        _verify(archive, path, f"Delete {path} and run the command again.")
+        _unpack(path, parts)
+        return
+    remedy = f"You can also get the file in another way, and put it in {path.parent} first."
     print(f"Downloading {archive.url}", flush=True)
-    try:
-        torch.hub.download_url_to_file(archive.url, str(path))
-    except (OSError, HTTPException) as error:
-        raise UserError(f"Could not download {archive.url} ({error}). {remedy}") from error
-    _verify(archive, path, remedy)
+    with fetched(archive.url, path, remedy) as file:
+        _verify(archive, file, f"Run the command again. {remedy}")
+    _unpack(path, parts)
+    path.unlink()
 
 
 def _verify(archive: Archive, path: Path, remedy: str) -> None:
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha1").hexdigest() != archive.sha1:
-            raise UserError(f"{path.name} is cut off or is another file: its checksum is wrong. {remedy}")
+            name = Path(archive.url).name
+            raise UserError(f"{name} is cut off or is another file: its checksum is wrong. {remedy}")
 
 
-def _unpack(path: Path, parts: Sequence[str], folder: Path) -> None:
-    prefixes = tuple(f"{part}/" for part in parts)
-    with ZipFile(path) as archive:
-        wanted = [name for name in archive.namelist() if f"{name}/".startswith(prefixes)]
-        for name in Progress(wanted, f"Unpacking {path.name}"):
-            archive.extract(name, folder)
+def _unpack(path: Path, parts: Sequence[str]) -> None:
+    """Puts the parts beside the archive."""
+    folder, prefixes = path.parent, tuple(f"{part}/" for part in parts)
+    staging = folder / f".{path.name}.unfinished"  # inside the target, so that a move is one rename
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        with ZipFile(path) as archive:
+            wanted = [entry for entry in archive.infolist() if f"{entry.filename}/".startswith(prefixes)]
+            require_space(folder, sum(entry.file_size for entry in wanted))
+            for entry in Progress(wanted, f"Unpacking {path.name}"):
+                archive.extract(entry, staging)
+        for part in parts:
+            (folder / part).parent.mkdir(exist_ok=True)
+            (staging / part).rename(folder / part)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

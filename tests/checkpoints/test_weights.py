@@ -1,10 +1,7 @@
 """Weights as users bring them: in many wrappings, for another model, damaged, or unsafe."""
 
 import argparse
-import functools
-import http.server
 import os
-import threading
 
 import numpy as np
 import pytest
@@ -169,23 +166,13 @@ def test_a_whole_model_with_another_head_gives_its_backbone(tmp_path):
     assert_same(target.backbone, trained.backbone)
 
 
-def test_urls_are_cached_by_their_whole_address(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def test_urls_are_cached_by_their_whole_address(source, server, tmp_path):
     models = {"a": source, "b": backbone()}
     for name, module in models.items():
-        (tmp_path / name).mkdir()
-        saved(tmp_path / name, module.state_dict())
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        for name in models:
-            read_checkpoint(f"{address}/{name}/weights.pth")
-        with pytest.raises(UserError, match=r"--pretrained PATH.*--pretrained none"):
-            read_checkpoint(f"{address}/missing.pth")
-        server.shutdown()
+        server.files[f"/{name}/weights.pth"] = saved(tmp_path, module.state_dict()).read_bytes()
+        read_checkpoint(f"{server.url}/{name}/weights.pth")
+    server.files.clear()
     for name, module in models.items():
         target = backbone()
-        load_backbone(target, f"{address}/{name}/weights.pth")
+        load_backbone(target, f"{server.url}/{name}/weights.pth")
         assert_same(target, module)

@@ -1,8 +1,7 @@
 import hashlib
-import threading
+import shutil
 from dataclasses import replace
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from zipfile import ZipFile
 
 import pytest
@@ -27,14 +26,9 @@ def served(tmp_path):
 
 
 @pytest.fixture
-def archive(served, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served.parent))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    digest = hashlib.sha1(served.read_bytes()).hexdigest()
-    yield Archive(f"http://127.0.0.1:{server.server_port}/set.zip", digest, ("val", "notes/wanted.json"))
-    server.shutdown()
-    server.server_close()
+def archive(served, server):
+    content = server.files["/set.zip"] = served.read_bytes()
+    return Archive(f"{server.url}/set.zip", hashlib.sha1(content).hexdigest(), ("val", "notes/wanted.json"))
 
 
 @pytest.fixture
@@ -47,15 +41,15 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_text("latin-1") for path in files}
 
 
-def test_the_command_unpacks_once(archive, served, out, monkeypatch):
+def test_the_command_unpacks_once(archive, server, out, monkeypatch):
     monkeypatch.setattr(module, "DOWNLOADS", {"coco": Download("unused", "terms", (archive,))})
     main(["download", "COCO", "--out", str(out)])
-    served.unlink()
+    server.files.clear()
     main(["download", "coco", "--out", str(out)])
     assert contents(out) == WANTED
 
 
-def test_an_interruption_leaves_no_part_and_needs_no_second_download(archive, served, out, monkeypatch):
+def test_an_interruption_leaves_no_part_and_needs_no_second_download(archive, server, out, monkeypatch):
     def interrupted(names, description):
         yield names[0]
         raise KeyboardInterrupt
@@ -64,7 +58,7 @@ def test_an_interruption_leaves_no_part_and_needs_no_second_download(archive, se
         patch.setattr(module, "Progress", interrupted)
         download([archive], out)
     assert list(contents(out)) == ["set.zip"]
-    served.unlink()
+    server.files.clear()
     download([archive], out)
     assert contents(out).items() >= WANTED.items()
 
@@ -84,10 +78,31 @@ def test_the_users_files_are_kept(archive, out):
     assert contents(out) == WANTED | {"notes/wanted.json": "edited"}
 
 
-def test_a_cut_off_or_absent_file_is_an_error(archive, served, out):
-    served.write_bytes(served.read_bytes()[:100])
+def test_a_cut_off_or_absent_file_is_an_error(archive, server, out):
+    server.files["/set.zip"] = server.files["/set.zip"][:100]
     with pytest.raises(UserError, match="cut off"):
         download([archive], out)
     with pytest.raises(UserError, match=r"Could not download .*404"):
         download([replace(archive, url=archive.url + "x")], out)
     assert list(out.iterdir()) == []
+
+
+def test_a_cut_transfer_is_continued_by_the_next_run(server, served, out):
+    content = server.files["/set.zip"] = bytes(5000) + served.read_bytes()
+    archive = Archive(f"{server.url}/set.zip", hashlib.sha1(content).hexdigest(), ("val",))
+    server.cut_at = 3000
+    with pytest.raises(UserError, match="Could not download"):
+        download([archive], out)
+    server.cut_at = None
+    download([archive], out)
+    assert server.requests[-1] == ("/set.zip", 3000)
+    assert contents(out) == {"val/a.jpg": "a", "val/b.jpg": "b"}
+
+
+def test_space_is_checked_before_unpacking(archive, served, out, monkeypatch):
+    out.mkdir()
+    shutil.copy(served, out)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=3))
+    with pytest.raises(UserError, match="Make room"):
+        download([archive], out)
+    assert list(contents(out)) == ["set.zip"]

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit import mmcv_ops
 from densevit.checkpoints.filling import fit, load_backbone, under
-from densevit.checkpoints.reading import State
+from densevit.checkpoints.reading import State, mirrored
 from densevit.errors import UserError, unknown_name
 from densevit.layers.recompute import recompute
 
@@ -133,7 +133,7 @@ class Backbone(BaseModule):
             if not isinstance(self.init_cfg, Mapping) or self.init_cfg.get("type") != "Pretrained":
                 raise UserError("A backbone's init_cfg is None or dict(type='Pretrained', checkpoint=...).")
             source = self.init_cfg["checkpoint"]
-            load_backbone(self, self.published().source if source == "imagenet" else source)
+            load_backbone(self, mirrored(self.published().source) if source == "imagenet" else source)
         self.is_init = True
 
     def published(self) -> Weights:
