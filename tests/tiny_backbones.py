@@ -17,6 +17,7 @@ TINY = {
     "vit": _VIT,
     "deit": _VIT,
     "cpvt": _VIT,
+    "dinov2": _VIT,
     "mixer": dict(width=16, depth=4, patch=8),
     "resnet": dict(depths=(2, 1, 1, 1), width=4),
     "sasa": dict(depths=(1, 1, 1, 1), width=8, heads=2),

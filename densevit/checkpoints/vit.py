@@ -1,10 +1,12 @@
-"""ViT, DeiT and MLP-Mixer weights of timm (and the official DeiT), transformers and OpenMMLab."""
+"""ViT, DeiT, DINOv2 and MLP-Mixer weights of timm (and the official DeiT), transformers and OpenMMLab."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from densevit.checkpoints.filling import under
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.renaming import Rule, rename
 from densevit.layers.positions import resize_table
@@ -63,6 +65,20 @@ def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool) -> S
         extra = state["cls_token"].shape[1] if "cls_token" in state else 0
         state["pos_embed"] = _resize(state["pos_embed"], extra, grid)
     return state
+
+
+def convert_dinov2(state: State, normed_stages: Sequence[str]) -> State:
+    """What DINOv2 adds to ViT, in the layouts of its authors, timm and transformers."""
+    state = rename(
+        state,
+        [
+            (r"\.(layer_scale1\.lambda1|ls1\.gamma)$", ".attention.scale"),
+            (r"\.(layer_scale2\.lambda1|ls2\.gamma)$", ".mlp.scale"),
+            (r"^layernorm\.", "norm."),
+        ],
+    )
+    final = under(state, "norm.")
+    return state | {f"out_norms.{stage}.{key}": final[key] for stage in normed_stages for key in final}
 
 
 def convert_mixer(state: State) -> State:

@@ -31,13 +31,8 @@ class PatchEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width, eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.pad and not self.overlap:
-            x = pad_to_multiple(x, self.stride)
-        elif not self.overlap and (
-            backend.is_plain() or x.shape[1] < self.stride or x.shape[2] < self.stride
-        ):
-            below, right = (cast(int, torch.sym_max(self.stride - side, 0)) for side in x.shape[1:3])
-            x = F.pad(x, (0, 0, 0, right, 0, below))
+        if not self.overlap:
+            x = (pad_to_multiple if self.pad else pad_to_at_least)(x, self.stride)
         return self.norm(on_tokens(self.proj, x.contiguous()))
 
 
@@ -51,6 +46,14 @@ def pad_to_multiple(x: Tensor, size: int) -> Tensor:
     below, right = ((side + size - 1) // size * size - side for side in x.shape[1:3])
     # While tracing, a branch on the size would tie the graph to it.
     return F.pad(x, (0, 0, 0, right, 0, below)) if torch.compiler.is_compiling() or below or right else x
+
+
+def pad_to_at_least(x: Tensor, size: int) -> Tensor:
+    """Adds zeros below and to the right of B x H x W x C tokens that do not fill one patch."""
+    if not backend.is_plain() and x.shape[1] >= size and x.shape[2] >= size:
+        return x
+    below, right = (cast(int, torch.sym_max(size - side, 0)) for side in x.shape[1:3])
+    return F.pad(x, (0, 0, 0, right, 0, below))
 
 
 def add_table(x: Tensor, table: Tensor, mode: str) -> Tensor:

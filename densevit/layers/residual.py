@@ -27,7 +27,10 @@ def add_branch(
 
 
 class Residual(nn.Module):
-    """x + DropPath(branch(norm(x), ...)). `kind` is "attention", "mlp" or "conv"."""
+    """x + DropPath(branch(norm(x), ...)). `kind` is "attention", "mlp" or "conv".
+
+    `scale` is LayerScale: a learned factor for each channel of the branch.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Residual(nn.Module):
         branch: nn.Module,
         drop_path: float = 0.0,
         sample_axes: tuple[int, ...] = (0,),
+        scale: nn.Parameter | None = None,
     ) -> None:
         super().__init__()
         self.kind = kind
@@ -43,21 +47,30 @@ class Residual(nn.Module):
         self.branch = branch
         self.drop_path: float | Tensor = drop_path
         self.sample_axes = sample_axes
+        self.scale = scale
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         rate = self.drop_path if self.training else 0.0
-        return add_branch(x, self.branch(self.norm(x), *context), rate, self.sample_axes)
+        branch = self.branch(self.norm(x), *context)
+        return add_branch(x, branch if self.scale is None else branch * self.scale, rate, self.sample_axes)
 
 
 class TransformerBlock(nn.Module):
     """Pre-norm attention, then a pre-norm MLP, on channels-last tokens. `context` goes to the attention."""
 
     def __init__(
-        self, width: int, attention: nn.Module, mlp: nn.Module, drop_path: float = 0.0, eps: float = 1e-6
+        self,
+        width: int,
+        attention: nn.Module,
+        mlp: nn.Module,
+        drop_path: float = 0.0,
+        eps: float = 1e-6,
+        layer_scale: bool = False,
     ) -> None:
         super().__init__()
-        self.attention = Residual("attention", nn.LayerNorm(width, eps), attention, drop_path)
-        self.mlp = Residual("mlp", nn.LayerNorm(width, eps), mlp, drop_path)
+        first, second = (nn.Parameter(torch.ones(width)) if layer_scale else None for _ in range(2))
+        self.attention = Residual("attention", nn.LayerNorm(width, eps), attention, drop_path, scale=first)
+        self.mlp = Residual("mlp", nn.LayerNorm(width, eps), mlp, drop_path, scale=second)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         return self.mlp(self.attention(x, *context))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from densevit.errors import UserError
-from densevit.layers.patches import on_tokens, pad_to_multiple
+from densevit.layers.patches import on_tokens, pad_to_at_least, pad_to_multiple
 from densevit.models.backbones.base import Backbone
 
 STAGES = 4
@@ -26,6 +26,7 @@ class SingleStride(Backbone):
     """
 
     classifier_options: ClassVar = dict(out_indices=(-1,), classify=True)
+    pads: ClassVar = True  # completes the last patches with zeros, and otherwise drops them
     blocks: nn.ModuleList
 
     def __init__(
@@ -48,7 +49,8 @@ class SingleStride(Backbone):
         super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
         self.image_size, self.patch, self.classify = (height, width), sizes.patch, classify
-        self.grid = (-(-height // sizes.patch), -(-width // sizes.patch))
+        spare = sizes.patch - 1 if self.pads else 0
+        self.grid = (max((height + spare) // sizes.patch, 1), max((width + spare) // sizes.patch, 1))
         self.stage_blocks = [
             range(sizes.depth * stage // STAGES, sizes.depth * (stage + 1) // STAGES)
             for stage in range(STAGES)
@@ -73,7 +75,8 @@ class SingleStride(Backbone):
             yield x.unflatten(1, (height, width)).permute(0, 3, 1, 2)
 
     def embed(self, images: Tensor) -> Tensor:
-        pixels = pad_to_multiple(images.permute(0, 2, 3, 1), self.patch).contiguous()
+        pad = pad_to_multiple if self.pads else pad_to_at_least
+        pixels = pad(images.permute(0, 2, 3, 1), self.patch).contiguous()
         # Under autocast the residual sum keeps the parameters' precision, with a position table or without.
         return on_tokens(self.patch_embed, pixels).to(self.patch_embed.weight.dtype)
 

@@ -1,4 +1,4 @@
-"""ViT (arXiv 2010.11929), and DeiT (2012.12877) and CPVT (2102.10882), which are settings of it."""
+"""ViT (arXiv 2010.11929), and its settings DeiT (2012.12877), CPVT (2102.10882) and DINOv2 (2304.07193)."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.vit import convert_vit
+from densevit.checkpoints.vit import convert_dinov2, convert_vit
 from densevit.errors import UserError, unknown_name
 from densevit.layers.mlp import MLP, init_linears
 from densevit.layers.norms import layer_norm_eps
@@ -73,6 +73,9 @@ class ViT(SingleStride):
     }
     default_position: ClassVar = "learned"
     default_pegs: ClassVar = 1  # with conditional positions, PEGs follow this many blocks
+    default_image_size: ClassVar = 224
+    default_output_norm: ClassVar = False
+    layer_scale: ClassVar = False
 
     def __init__(
         self,
@@ -84,8 +87,8 @@ class ViT(SingleStride):
         drop_path_rate: float = 0.0,
         with_cp: bool = False,
         init_cfg: Mapping[str, Any] | None = None,
-        image_size: int | Sequence[int] = 224,
-        output_norm: bool = False,
+        image_size: int | Sequence[int] | None = None,
+        output_norm: bool | None = None,
         classify: bool = False,
         pool: str = "token",
         distillation_token: bool = False,
@@ -109,8 +112,8 @@ class ViT(SingleStride):
             norm_eval,
             with_cp,
             init_cfg,
-            image_size,
-            output_norm,
+            image_size or self.default_image_size,
+            self.default_output_norm if output_norm is None else output_norm,
             classify,
             eps,
         )
@@ -140,7 +143,14 @@ class ViT(SingleStride):
         self.pos_embed = new_table(rows) if self.position == "learned" else None
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.blocks = nn.ModuleList(
-            TransformerBlock(width, new_attention(), MLP(width, sizes.mlp_ratio * width, dropout), rate, eps)
+            TransformerBlock(
+                width,
+                new_attention(),
+                MLP(width, sizes.mlp_ratio * width, dropout),
+                rate,
+                eps,
+                self.layer_scale,
+            )
             for rate in drop_path_rates(drop_path_rate, [sizes.depth])[0]
         )
         self.pegs = nn.ModuleDict(
@@ -255,3 +265,25 @@ class CPVT(ViT):
     imagenet: ClassVar = {}
     default_position: ClassVar = "conditional"
     default_pegs: ClassVar = 5
+
+
+@MODELS.register_module()
+class DINOv2(ViT):
+    """ViT with LayerScale. As in transformers' `Dinov2Backbone`, every output takes the final norm, and
+    pixels beyond the last whole patch are dropped. Its published weights were learnt without labels.
+    """
+
+    family = "dinov2"
+    archs: ClassVar = {
+        "small": Sizes(384, 12, 6, patch=14),
+        "base": Sizes(768, 12, 12, patch=14),
+        "large": Sizes(1024, 24, 16, patch=14),
+    }
+    imagenet: ClassVar = {name: Weights(f"hf:facebook/dinov2-{name}") for name in archs}
+    default_image_size: ClassVar = 518
+    default_output_norm: ClassVar = True
+    layer_scale: ClassVar = True
+    pads: ClassVar = False
+
+    def convert_weights(self, state: State) -> State:
+        return super().convert_weights(convert_dinov2(state, list(self.out_norms)))
