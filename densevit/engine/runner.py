@@ -25,6 +25,7 @@ from densevit.engine.hardware.device import to_device
 from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
+from densevit.layers.sync_batch_norm import synchronise
 
 # The loops do the work of these default hooks, and read their settings.
 _REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
@@ -87,11 +88,13 @@ class Runner(mmengine.runner.Runner):
             return super().build_model(model)
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
-        """Places the model. SyncBN needs several processes and GPUs; otherwise it is plain BatchNorm."""
-        if self.world_size == 1 or self.device.type == "cpu":
+        """Places the model. SyncBN is ours on several processes, and plain BatchNorm on one."""
+        if self.world_size > 1:
+            if self.cfg.get("sync_bn"):
+                model = convert_sync_batchnorm(model)
+            synchronise(model)
+        if self.world_size == 1 or self.device.type == "cpu":  # any other kind of SyncBN needs a GPU
             model = revert_sync_batchnorm(model)
-        elif self.cfg.get("sync_bn"):
-            model = convert_sync_batchnorm(model, self.cfg.sync_bn)
         return to_device(model, self.device)
 
     def distribute(self) -> None:

@@ -37,6 +37,11 @@ def test_two_processes_train_and_score_as_one_does(request, tmp_path, model):
     }
     options = dict(FROZEN, default_hooks__checkpoint__interval=1, **length)
     alone = {}
+    if model == "upernet":
+        # SyncBN makes two processes one batch, and dropout differs with the batch.
+        options |= {f"model.{head}_head.dropout_ratio": 0 for head in ("decode", "auxiliary")}
+        options |= {"model.backbone.drop_path_rate": 0.0}
+        alone = {"train_dataloader.batch_size": 4}
     if model == "detr":
         # DETR divides its box losses by the objects of all processes, as one batch would and two passes do
         # not. Its class loss is a mean per process, and padding and dropout differ with the batch.

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.layers.recompute import recompute
+from densevit.layers.sync_batch_norm import SyncBatchNorm
 from densevit.models.segmentation.losses import pixel_losses
 from densevit.ops.convolutions import conv3x3
 from densevit.ops.pooling import adaptive_average
@@ -77,7 +78,7 @@ def _finish(block: ConvModule, x: Tensor) -> Tensor:
     """What follows the convolution in `block`."""
     if block.with_norm:
         norm = block.norm
-        shared = isinstance(norm, nn.SyncBatchNorm) and get_world_size() > 1
+        shared = isinstance(norm, SyncBatchNorm | nn.SyncBatchNorm) and get_world_size() > 1
         if isinstance(norm, _BatchNorm) and x.numel() == x.shape[1] and not shared:
             # A batch of one, pooled to one pixel, has no statistics of its own.
             x = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
