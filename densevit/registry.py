@@ -52,7 +52,7 @@ MODELS = LazyRegistry(
 TASK_UTILS = LazyRegistry(root.TASK_UTILS, "models.detr", "models.detection")
 METRICS = LazyRegistry(root.METRICS, "evaluation")
 DATASETS = LazyRegistry(root.DATASETS, "data")
-TRANSFORMS = LazyRegistry(root.TRANSFORMS, "data")
+TRANSFORMS = LazyRegistry(root.TRANSFORMS, "data", "data.augmentation")
 DATA_SAMPLERS = LazyRegistry(root.DATA_SAMPLERS, "data")
 HOOKS = LazyRegistry(root.HOOKS, "engine")
 

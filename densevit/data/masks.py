@@ -38,7 +38,7 @@ def value_of(code: int) -> int | str:
 def _codes(path: str | os.PathLike[str], image: Image.Image) -> np.ndarray:
     if image.format in ("JPEG", "MPO"):
         raise UserError(f"{path} is a JPEG, which blurs labels. Export the masks again as PNG.")
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode in ("1", "LA"):
         image = image.convert("L")
     if len(image.getbands()) == 1:
@@ -53,15 +53,22 @@ def _codes(path: str | os.PathLike[str], image: Image.Image) -> np.ndarray:
     return np.where((red == green) & (green == blue), red, codes)
 
 
+def split_runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the length of each run of equal neighbours, row after row."""
+    flat = codes.ravel()
+    edges = np.ones(flat.size + 1, bool)
+    np.not_equal(flat[1:], flat[:-1], out=edges[1:-1])
+    bounds = np.flatnonzero(edges)
+    return flat[bounds[:-1]], bounds[1:] - bounds[:-1]
+
+
 def find_runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct codes and, for each run of equal neighbours, its index among them and its length.
 
     Label maps have few runs, so this sorts little and needs no table as large as the range of the codes.
     """
-    flat = codes.ravel()
-    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
-    distinct, which = np.unique(flat[starts], return_inverse=True)
-    return distinct, which, np.diff(starts, append=flat.size)
+    values, lengths = split_runs(codes)
+    return *np.unique(values, return_inverse=True), lengths
 
 
 def inspect_mask(path: str) -> tuple[int, int, dict[int, tuple[int, int, int | None]]]:

@@ -92,6 +92,10 @@ class Task(ABC):
     def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
         """Paints a training sample's labels over its image, which was resized by `zoom`."""
 
+    def train_loader(self, config: Config) -> dict[str, Any]:
+        """The config's `train_dataloader`, or a copy that gives the same samples with less work."""
+        return config.train_dataloader
+
     def set_tta(self, config: Config) -> None:
         """Makes the config test with its augmentations."""
         if "tta_pipeline" not in config or "tta_model" not in config:

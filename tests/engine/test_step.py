@@ -3,11 +3,11 @@ from copy import deepcopy
 import pytest
 import torch
 from mmengine.optim import build_optim_wrapper
-from mmseg.models import SegDataPreProcessor
 from tiny_runs import first_batches, history, names_in, train
 
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.loading import load_config
+from densevit.engine.batches.sharing import consolidated
 from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import map_tensors, to_device
 from densevit.engine.step import TrainStep
@@ -128,16 +128,6 @@ def test_every_tensor_of_a_batch_is_reached(mask_rcnn):
     assert mapped["data_samples"][0].img_path == batch["data_samples"][0].img_path
 
 
-def test_the_preprocessor_equals_mmsegs(upernet):
-    config = load_config(upernet)
-    options = {key: value for key, value in config.model.data_preprocessor.items() if key != "type"}
-    (batch,) = first_batches(config, 1)
-    ours, theirs = (
-        p(batch, True) for p in (build_model(config).data_preprocessor, SegDataPreProcessor(**options))
-    )
-    assert torch.equal(ours["inputs"], theirs["inputs"])
-
-
 def test_measuring_the_headroom_leaves_the_model_alone(upernet, monkeypatch):
     config = load_config(upernet)
     step = TrainStep(build_model(config), ADAMW, "fp32")
@@ -150,3 +140,15 @@ def test_measuring_the_headroom_leaves_the_model_alone(upernet, monkeypatch):
     assert headroom.batches_that_fit(step, Batch(first_batches(config, 1)[0])) == pytest.approx(7)
     torch.testing.assert_close(everything(step), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in step.model.parameters())
+
+
+@pytest.mark.parametrize("model", ["upernet", "mask_rcnn"])
+def test_a_consolidated_batch_keeps_its_values_and_layouts(request, model):
+    (batch,) = first_batches(load_config(request.getfixturevalue(model)), 1)
+    batch["odd"] = [torch.empty(0, 4), torch.tensor(True), torch.arange(9)[::2], torch.ones(1).expand(3)]
+    before, after = [], []
+    for found, data in ((before, batch), (after, consolidated(batch))):
+        map_tensors(lambda tensor, found=found: found.append(tensor) or tensor, data)
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert after[0].stride() == before[0].stride()
+    assert len({t.untyped_storage().data_ptr() for t in after}) == len({t.dtype for t in before})

@@ -26,9 +26,7 @@ def test_headline_loss_curve_follows_the_one_from_mmsegs_heads(shared):
     ours.load_state_dict(theirs.state_dict())
 
     set_data_root(config, shared / "data" / "ade")
-    next(
-        step for step in config.train_dataloader.dataset.pipeline if step.type == "RandomCrop"
-    ).crop_size = 128
+    next(step for step in config.train_dataloader.dataset.pipeline if "crop_size" in step).crop_size = 128
     with DefaultScope.overwrite_default_scope("mmseg"):
         dataset = DATASETS.build(config.train_dataloader.dataset)
     batches = [

@@ -7,10 +7,10 @@ train_pipeline = [
     dict(type="densevit.LoadImage"),
     dict(type="densevit.LoadMask"),
     dict(type="RandomResize", scale=(2048, 512), ratio_range=(0.5, 2.0), keep_ratio=True),
-    dict(type="RandomCrop", crop_size=crop_size, cat_max_ratio=0.75),
-    dict(type="RandomFlip", prob=0.5),
-    dict(type="PhotoMetricDistortion"),
-    dict(type="PackSegInputs"),
+    dict(type="densevit.RandomCrop", crop_size=crop_size, cat_max_ratio=0.75),
+    dict(type="densevit.RandomFlip", prob=0.5),
+    dict(type="densevit.PhotoMetricDistortion"),
+    dict(type="densevit.PackSegInputs"),
 ]
 test_pipeline = [
     dict(type="densevit.LoadImage"),

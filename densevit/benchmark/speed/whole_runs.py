@@ -44,7 +44,7 @@ def loading(name: str, trial: Trial) -> Figures:
     steps = 2 if setting.small else 20 * workers  # far more than the workers can fetch ahead
     with TemporaryDirectory() as folder, DefaultScope.overwrite_default_scope(config.default_scope):
         _use_scenes([config], Path(folder), setting.small)
-        source = Runner.build_dataloader(with_workers(config.train_dataloader, workers), seed=0)
+        source = Runner.build_dataloader(with_workers(task_of(config).train_loader(config), workers), seed=0)
         with closing(StepLoader(source, plan, 0, 0, 0, setting.device).take(steps + 1)) as batches:
             batch = next(batches)[0].data  # the workers have started
             loader = timed(lambda: sum(1 for _ in islice(batches, steps)), parts=steps)

@@ -13,11 +13,12 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
 from densevit.console import log_to_file
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
+from densevit.engine.batches.sharing import consolidated
 from densevit.engine.hardware.device import map_tensors
 from densevit.engine.hardware.distributed import cores_per_process
 from densevit.errors import UserError
@@ -67,9 +68,10 @@ class _Batches:
                 samples.append(self.dataset[index])
             except Exception as error:  # a pipeline can raise anything
                 return _Failure(self._describe(index, error), traceback.format_exc())
-        return Batch(
-            self.collate(samples), None if self.seed is None else seed_for(self.seed, PASS, position)
-        )
+        data = self.collate(samples)
+        if get_worker_info():
+            data = consolidated(data)
+        return Batch(data, None if self.seed is None else seed_for(self.seed, PASS, position))
 
     def _describe(self, index: int, error: Exception) -> str:
         if isinstance(error, UserError):

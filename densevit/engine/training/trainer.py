@@ -98,7 +98,7 @@ class Trainer(Runner):
         return options
 
     def _build_loader(self, plan: BatchPlan, step: TrainStep) -> StepLoader:
-        options = self.cfg.train_dataloader
+        options = task_of(self.cfg).train_loader(self.cfg)
         workers = count_workers(options.get("num_workers", 0), plan.passes, self.device)
         with building("train_dataloader"), muted():
             source = self.build_dataloader(

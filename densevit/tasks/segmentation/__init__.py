@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
+from densevit.tasks.segmentation.fast_steps import with_fast_steps
 from densevit.tasks.segmentation.label_map import Segmentation, segment_in_windows
 from densevit.tasks.segmentation.mask_data import check_masks, use_mask_folders
 
@@ -24,6 +25,7 @@ class SegmentationTask(Task):
     whole_batch_norm = True
     find_data = staticmethod(use_mask_folders)
     check = staticmethod(check_masks)
+    train_loader = staticmethod(with_fast_steps)
     in_windows = staticmethod(segment_in_windows)
 
     def varying_sizes(self, training: bool) -> bool:

@@ -29,7 +29,11 @@ def use_mask_folders(config: Config, root: Path, changes: list[str]) -> FoundDat
     ignore_index = encoding.get("ignore_index", 255)
     replace_steps(config, LoadImageFromFile="densevit.LoadImage", LoadAnnotations="densevit.LoadMask")
     config.val_evaluator = config.test_evaluator = dict(type="densevit.IoUMetric", iou_metrics=["mIoU"])
-    steps = [step for step in dicts_in(config.train_dataloader) if step.get("type") == "RandomCrop"]
+    steps = [
+        step
+        for step in dicts_in(config.train_dataloader)
+        if str(step.get("type")).split(".")[-1] == "RandomCrop"
+    ]
     for part in (*class_heads(config.model), *steps, config.val_evaluator, config.test_evaluator):
         if part.get("ignore_index", 255) != ignore_index:
             part["ignore_index"] = ignore_index
