@@ -1,12 +1,12 @@
 """Intersection over union, and non-maximum suppression of many sets of boxes at once."""
 
-import numpy as np
 import torch
 import torchvision
 from torch import Tensor
 
-PAIRS_AT_ONCE = 2**26
-FIRST_SWEEPS = 24
+from densevit.ops import backend
+
+BOXES_AT_ONCE = 2**15  # on a GPU, where torchvision holds a bit for each pair
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -19,41 +19,27 @@ def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
     return inner.div_(union.sub_(inner).clamp_(min=1e-6))
 
 
-def survivors(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    """Which of the `valid` boxes greedy suppression keeps, [sets, N].
+def nms_mask(boxes: Tensor, classes: Tensor, threshold: float) -> Tensor:
+    """Which boxes greedy suppression keeps within each set and class, [sets, N].
 
-    Each set in `boxes` [sets, N, 4] is in order of falling score.
+    Each set in `boxes` [sets, N, 4] is in order of falling score. A negative class leaves its box out.
     """
-    return (_set_by_set if boxes.is_cpu else _by_sweeps)(boxes, valid, threshold)
+    if backend.uses_kernel(nms_mask, boxes, classes, threshold):
+        from densevit.ops.triton import nms as kernel
+
+        return kernel.nms_mask(boxes, classes, threshold)
+    # A CPU compares every pair of a call, and a GPU makes the host wait for each call.
+    step = 1 if boxes.is_cpu else max(BOXES_AT_ONCE // boxes.shape[1], 1)
+    parts = zip(boxes.split(step), classes.split(step), strict=True)
+    return torch.cat([_shifted_nms(*part, threshold) for part in parts])
 
 
-def _set_by_set(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    kept = np.zeros(valid.shape, bool)
-    for row, corners, flags in zip(kept, boxes.numpy(), valid.numpy(), strict=True):
-        (indices,) = flags.nonzero()
-        candidates = torch.from_numpy(corners[indices])
-        ranks = torch.from_numpy(-indices.astype(corners.dtype))
-        row[indices[torchvision.ops.nms(candidates, ranks, threshold).numpy()]] = True
-    return torch.from_numpy(kept)
-
-
-def _by_sweeps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    """A box stays unless an earlier one that stays overlaps it.
-
-    Each sweep applies that rule to all boxes, and settles at least one more of them for good, so the only
-    fixed point is the greedy result. The host waits once for each check, and checks ever more rarely.
-    """
-    sets, count, _ = boxes.shape
-    suppresses = boxes.new_empty(sets, count, count, dtype=torch.half if boxes.is_cuda else torch.float32)
-    step = max(PAIRS_AT_ONCE // count**2, 1)
-    for part, target in zip(boxes.split(step), suppresses.split(step), strict=True):
-        target.copy_((pairwise_iou(part, part) > threshold).triu_(1))
-    kept = candidates = valid[:, None].to(suppresses.dtype)
-    sweeps = FIRST_SWEEPS
-    while True:
-        with torch.autocast(boxes.device.type, enabled=False):
-            for _ in range(sweeps):
-                before, kept = kept, torch.baddbmm(candidates, kept, suppresses, alpha=-1).relu_()
-        if torch.equal(before, kept):
-            return kept[:, 0].bool()
-        sweeps *= 2
+def _shifted_nms(boxes: Tensor, classes: Tensor, threshold: float) -> Tensor:
+    """One call for all: classes are moved apart along x and sets along y. Boxes left out lose their area."""
+    valid = classes >= 0
+    boxes = boxes.where(valid[..., None], 0).nan_to_num(0, 0, 0)
+    sets = torch.arange(len(boxes), device=boxes.device)[:, None].expand_as(classes)
+    boxes = boxes + torch.stack([classes, sets] * 2, dim=2) * (boxes.max() - boxes.min() + 1)
+    ranks = torch.arange(valid.numel(), 0, -1, device=boxes.device, dtype=boxes.dtype)
+    kept = torchvision.ops.nms(boxes.flatten(0, 1), ranks, threshold)
+    return valid & valid.new_zeros(valid.numel()).index_fill_(0, kept, True).view_as(valid)

@@ -1,10 +1,10 @@
 """Resizes small masks into their boxes in an image."""
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 from torch import Tensor
+
+from densevit.ops import backend
+from densevit.ops.cpu.paste_masks import paste_windows
 
 PIXELS_AT_ONCE = 2**26
 
@@ -27,7 +27,10 @@ def paste_masks(masks: Tensor, boxes: Tensor, height: int, width: int, threshold
     down = _resizing(boxes[:, 1::2], windows[:, 1::2], masks.shape[1], height).mT
     with torch.autocast(masks.device.type, enabled=False):
         rows = down @ masks
-        return _in_windows(rows, across, windows, finish) if masks.is_cpu else _whole(rows, across, finish)
+        if backend.is_eager_cpu(masks):
+            return paste_windows(rows, across, windows, finish)
+        step = max(PIXELS_AT_ONCE // (height * width), 1)
+        return torch.cat([finish(a @ b) for a, b in zip(rows.split(step), across.split(step), strict=True)])
 
 
 def _resizing(ends: Tensor, window: Tensor, cells: int, pixels: int) -> Tensor:
@@ -38,18 +41,3 @@ def _resizing(ends: Tensor, window: Tensor, cells: int, pixels: int) -> Tensor:
     relative = relative.where((centres > window[:, :1]) & (centres < window[:, 1:]), -1)
     distance = (relative * cells - 0.5)[:, None] - torch.arange(cells, device=ends.device)[:, None]
     return distance.abs_().neg_().add_(1).relu_()
-
-
-def _in_windows(rows: Tensor, across: Tensor, windows: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
-    # NumPy's zeros take no memory until they are written.
-    pasted = torch.from_numpy(np.zeros((*rows.shape[:2], across.shape[2]), np.uint8)).view(
-        finish(rows[:0]).dtype
-    )
-    for index, (left, top, right, bottom) in enumerate(windows.long().tolist()):
-        pasted[index, top:bottom, left:right] = finish(rows[index, top:bottom] @ across[index, :, left:right])
-    return pasted
-
-
-def _whole(rows: Tensor, across: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
-    step = max(PIXELS_AT_ONCE // (rows.shape[1] * across.shape[2]), 1)
-    return torch.cat([finish(a @ b) for a, b in zip(rows.split(step), across.split(step), strict=True)])

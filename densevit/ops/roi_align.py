@@ -14,7 +14,7 @@ from densevit.ops import backend
 from densevit.ops.upload import upload
 
 
-def pixel_table(maps: Sequence[Tensor]) -> Tensor:
+def flatten_levels(maps: Sequence[Tensor]) -> Tensor:
     """The pixels of NCHW maps as rows, [batch, pixels, channels], one level after another."""
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps], dim=1)
 
@@ -30,9 +30,9 @@ def pyramid_roi_align(
 ) -> Tensor:
     """Pools each RoI (image, x1, y1, x2, y2) from the map that `levels` names, to [RoIs, C, size, size].
 
-    A bin is a weighted sum of the few pixels under it, so the whole is one sparse product with the table of
-    pixels. That reads each of a bin's pixels once, not once for every sample, and keeps channels last.
-    Positions and sums are in float32 at least. The host waits once, for the number of terms.
+    Without our kernel it is one sparse product with the table of pixels, as a bin is a weighted sum of the
+    few pixels under it. The host then waits once, for the number of terms. Positions and sums are in float32
+    at least.
     """
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     rois = rois.detach().to(dtype).nan_to_num(0, 0, 0)
@@ -48,12 +48,20 @@ def pyramid_roi_align(
         return pooled.to(maps[0].dtype)
 
     *starts, pixels = accumulate((level.shape[2] * level.shape[3] for level in maps), initial=0)
-    layout = [(level.shape[3], level.shape[2], start) for level, start in zip(maps, starts, strict=True)]
-    extents, start = upload(layout, rois.device, torch.int32)[levels].split(2, dim=1)
-    scales = upload([1 / stride for stride in strides], rois.device, dtype)[levels, None]
-    axes = _Axes(rois[:, 1:] * scales - 0.5 * aligned, extents, size, sampling_ratio, aligned)
+    shapes = [(level.shape[3], level.shape[2], start) for level, start in zip(maps, starts, strict=True)]
+    layout = upload(shapes, rois.device, torch.int32)
+    scales = upload([1 / stride for stride in strides], rois.device, dtype)
+    settings = size, sampling_ratio, aligned
+    takes_atomics = dtype == torch.float32 and not torch.are_deterministic_algorithms_enabled()
+    if takes_atomics and backend.uses_kernel(pyramid_roi_align, maps, strides, rois, levels, *settings):
+        from densevit.ops.triton.roi_align import roi_align
+
+        return roi_align(flatten_levels(maps), layout, scales, rois, levels, *settings).permute(0, 3, 1, 2)
+
+    extents, start = layout[levels].split(2, dim=1)
+    axes = _Axes(rois[:, 1:] * scales[levels, None] - 0.5 * aligned, extents, *settings)
     rows, weights, offsets = _terms(axes, rois[:, :1].int() * pixels + start, extents[:, :1])
-    table = pixel_table(maps).flatten(0, 1).to(dtype)
+    table = flatten_levels(maps).flatten(0, 1).to(dtype)
     pooled = F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights)
     return pooled.to(maps[0].dtype).view(len(rois), size, size, -1).permute(0, 3, 1, 2)
 

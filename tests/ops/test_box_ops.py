@@ -58,23 +58,20 @@ def test_iou_equals_torchvision(seed, rows, columns):
 
 
 @devices
-@pytest.mark.parametrize("suppress", [overlaps.survivors, overlaps._by_sweeps])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @given(seeds, st.integers(1, 60), st.sampled_from([0.1, 0.7]))
-def test_survivors_are_those_of_greedy_suppression(device, suppress, seed, count, threshold):
+def test_suppression_is_greedy_within_each_set_and_class(device, as_on_a_gpu, seed, count, threshold):
     torch.manual_seed(seed)
-    boxes, valid = random_boxes(3, count, side=10, smallest=20), torch.rand(3, count) > 0.2
-    kept = suppress(boxes.to(device), valid.to(device), threshold).cpu()
-    for corners, flags, found in zip(boxes, valid, kept, strict=True):
-        indices = flags.nonzero()[:, 0]
-        expected = indices[torchvision.ops.nms(corners[indices], -indices.float(), threshold)]
-        assert_close(found.nonzero()[:, 0], expected)
-
-
-def test_sweeps_follow_a_chain_to_its_end(monkeypatch):
-    monkeypatch.setattr(overlaps, "PAIRS_AT_ONCE", 1)
-    chain = torch.arange(301.0)[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 2, 2])
-    kept = overlaps._by_sweeps(chain.expand(2, -1, -1), torch.ones(2, 301, dtype=torch.bool), 0.3)
-    assert_close(kept, (torch.arange(301) % 2 == 0).expand(2, -1))
+    boxes, classes = random_boxes(3, count, side=10, smallest=20), torch.randint(-1, 2, (3, count))
+    boxes[classes < 0] = torch.nan
+    suppress = overlaps._shifted_nms if as_on_a_gpu else overlaps.nms_mask
+    kept = suppress(boxes.to(device), classes.to(device), threshold).cpu()
+    assert not kept[classes < 0].any()
+    for corners, labels, found in zip(boxes, classes, kept, strict=True):
+        for label in (0, 1):
+            indices = (labels == label).nonzero()[:, 0]
+            expected = indices[torchvision.ops.nms(corners[indices], -indices.float(), threshold)]
+            assert_close(indices[found[indices]], expected)
 
 
 @devices
@@ -88,12 +85,8 @@ def test_pasting_equals_mmdets(device, as_on_a_gpu, seed, count, threshold):
     for index in range(count):
         window, place = _do_paste_mask(masks[index, None, None], boxes[index, None], 41, 53)
         expected[index][place] = window[0]
-    with pytest.MonkeyPatch.context() as patch:
-        if as_on_a_gpu:
-            patch.setattr(
-                pasting, "_in_windows", lambda rows, across, _, finish: pasting._whole(rows, across, finish)
-            )
-            patch.setattr(pasting, "PIXELS_AT_ONCE", 5000)
+    with pytest.MonkeyPatch.context() as patch, backend.using("plain" if as_on_a_gpu else "auto"):
+        patch.setattr(pasting, "PIXELS_AT_ONCE", 5000)
         pasted = pasting.paste_masks(masks.to(device), boxes.to(device), 41, 53, threshold).cpu()
     if threshold < 0:
         assert_close(pasted, (expected * 255).byte(), rtol=0, atol=1)

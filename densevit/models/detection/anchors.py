@@ -32,7 +32,7 @@ class Anchors:
         self.starts = [start * self.per_pixel for start in starts]
         self.boxes = (bases + self.origins.repeat(1, 2)[:, None]).flatten(0, 1)
 
-    def within(self, shapes: Sequence[Sequence[int]]) -> Tensor:
+    def valid_flags(self, shapes: Sequence[Sequence[int]]) -> Tensor:
         """[batch, anchors]: which belong to a pixel inside each image of (height, width)."""
         limits = upload([[shape[1::-1]] for shape in shapes], self.boxes.device)
         return (self.origins < limits).all(dim=2).repeat_interleave(self.per_pixel, dim=1)

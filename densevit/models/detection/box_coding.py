@@ -10,7 +10,7 @@ from torch import Tensor
 LARGEST_LOG_RATIO = math.log(1000 / 16)
 
 
-def is_usual_coder(coder: Any) -> bool:
+def is_delta_coder(coder: Any) -> bool:
     """Whether `encode` and `decode` stand for this coder."""
     if type(coder) is not DeltaXYWHBBoxCoder or coder.use_box_type or coder.add_ctr_clamp:
         return False

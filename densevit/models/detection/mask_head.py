@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models import roi_heads
 from mmdet.structures.mask import BitmapMasks
@@ -65,13 +66,24 @@ class FCNMaskHead(roi_heads.FCNMaskHead):
         return paste_masks(probabilities, bboxes.detach(), height, width, rcnn_test_cfg["mask_thr_binary"])
 
 
-def mask_targets(boxes: Tensor, matched: Tensor, masks: Any, train_cfg: Any) -> Tensor:
-    """One image's object masks, cut to the boxes that match them. mmdet copies a whole mask for each box."""
+def mask_targets(boxes: Tensor, matched: Tensor, masks: Any, train_cfg: Any, device: torch.device) -> Tensor:
+    """One image's object masks, cut to the boxes that match them. `boxes` and `matched` are on the host.
+
+    mmdet uploads a whole mask for each box. We upload, from pinned memory, what an object's boxes read.
+    """
     if not isinstance(masks, BitmapMasks) or len(boxes) == 0:
-        return mask_target_single(boxes.clone(), matched, masks, train_cfg)
-    boxes = torch.minimum(boxes.relu(), upload([masks.width, masks.height] * 2, boxes.device))
-    bitmaps = upload(torch.from_numpy(masks.masks), boxes.device)[:, None].float()
-    rois = torch.cat([matched[:, None], boxes], dim=1)
+        return upload(mask_target_single(boxes.clone(), matched, masks, train_cfg), device)
+    corners = boxes.numpy().clip(0, [masks.width, masks.height] * 2)
+    objects, places = np.unique(matched.numpy(), return_inverse=True)
+    bitmaps = torch.zeros(len(objects), 1, masks.height, masks.width, device=device)
+    for place, index in enumerate(objects):
+        own = corners[places == place].astype(int)
+        (left, top), (right, bottom) = np.maximum(own[:, :2].min(0) - 1, 0), own[:, 2:].max(0) + 2
+        window = masks.masks[index, top:bottom, left:right]
+        staged = torch.empty(window.shape, dtype=torch.uint8, pin_memory=bitmaps.is_cuda)
+        staged.numpy()[:] = window
+        bitmaps[place, 0, top:bottom, left:right] = upload(staged, device)
+    rois = upload(np.column_stack([places, corners]), device, bitmaps.dtype)
     cut = torch.ops.torchvision.roi_align(bitmaps, rois, 1.0, *_pair(train_cfg["mask_size"]), 0, True)[:, 0]
     return cut if train_cfg.get("soft_mask_target", False) else (cut >= 0.5).float()
 

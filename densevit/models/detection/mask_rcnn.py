@@ -11,6 +11,15 @@ from densevit.registry import MODELS
 class MaskRCNN(detectors.MaskRCNN):
     """mmdet deep-copies the data samples to clear their labels, which `densevit.RPNHead` does not need."""
 
+    compiled_methods = ("pyramid",)
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.pyramid(self.backbone(batch_inputs))
+
+    def pyramid(self, maps: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """A method of its own, so that a stock neck is compiled too."""
+        return self.neck(maps) if self.with_neck else maps
+
     def loss(self, batch_inputs: Tensor, batch_data_samples: list) -> dict[str, Tensor]:
         if not (self.with_rpn and isinstance(self.rpn_head, RPNHead)):
             return super().loss(batch_inputs, batch_data_samples)

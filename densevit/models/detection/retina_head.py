@@ -4,10 +4,29 @@ from typing import Any
 
 import torch
 from mmdet.models import dense_heads
+from mmdet.models.task_modules import AssignResult, MaxIoUAssigner
+from mmdet.structures.bbox import get_box_tensor
 from mmdet.utils import reduce_mean
+from mmengine.structures import InstanceData
 from torch import Tensor
+from torch.nn import functional as F
 
+from densevit.models.detection.sampling import IGNORED, is_max_iou, match, pad_boxes
 from densevit.registry import MODELS
+
+
+class ChunkedAssigner:
+    """Assigns as `settings` would, without holding the IoU of every object and anchor."""
+
+    def __init__(self, settings: MaxIoUAssigner) -> None:
+        self.settings = settings
+
+    def assign(self, anchors: InstanceData, objects: InstanceData, ignored: Any = None) -> AssignResult:
+        boxes = (pad_boxes([get_box_tensor(part)]) for part in (anchors.priors, objects.bboxes))
+        matches = match(self.settings, *boxes)[0, :-1]
+        # mmdet counts objects from 1, with 0 for the background and -1 for ignored anchors.
+        labels = F.pad(objects.labels, (-IGNORED, 0), value=-1)[matches - IGNORED]
+        return AssignResult(len(objects), matches + 1, None, labels)
 
 
 @MODELS.register_module()
@@ -17,12 +36,15 @@ class RetinaHead(dense_heads.RetinaHead):
     The number is averaged over processes, so that one checkpoint resumes all of them exactly.
     """
 
+    assigner: Any
     divisor: Tensor
 
     def __init__(self, *args: Any, divisor_momentum: float = 0.9, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.divisor_momentum = divisor_momentum
         self.register_buffer("divisor", torch.tensor(100.0))
+        if self.train_cfg and is_max_iou(self.assigner):
+            self.assigner = ChunkedAssigner(self.assigner)
 
     def may_stay_new(self, key: str) -> bool:
         return key == "divisor"

@@ -12,20 +12,20 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from densevit.models.detection.box_coding import encode, is_usual_coder
+from densevit.models.detection.box_coding import encode, is_delta_coder
 from densevit.models.detection.box_head import Shared2FCBBoxHead, detect
 from densevit.models.detection.mask_head import FCNMaskHead, mask_targets
 from densevit.models.detection.sampling import (
     BACKGROUND,
     IGNORED,
-    Padded,
-    is_usual_sampling,
+    PaddedBoxes,
+    gather_boxes,
+    is_max_iou_sampling,
     match,
-    padded,
-    pick,
+    pad_boxes,
     sample,
 )
-from densevit.models.detection.suppression import is_usual_nms
+from densevit.models.detection.suppression import is_greedy_nms
 from densevit.ops.upload import upload
 from densevit.registry import MODELS
 
@@ -39,20 +39,33 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
     def loss(
         self, x: Sequence[Tensor], rpn_results_list: list[InstanceData], batch_data_samples: list
     ) -> dict[str, Tensor]:
-        if not self.has_usual_loss():
+        if not self.supports_batched_loss():
             return super().loss(x, rpn_results_list, batch_data_samples)
         truths = [image.gt_instances for image in batch_data_samples]
-        objects = padded([truth.bboxes for truth in truths])
-        rois, matched, counts = self._sample(padded([found.bboxes for found in rpn_results_list]), objects)
+        objects = pad_boxes([truth.bboxes for truth in truths])
+        proposals = pad_boxes([found.bboxes for found in rpn_results_list])
+        host_rois, host_matched = self._sample(proposals, objects)
+        rois, matched = upload(host_rois, x[0].device), upload(host_matched, x[0].device)
         positives, images = rois[: len(matched)], rois[: len(matched), 0].long()
         labels = pad_sequence([truth.labels for truth in truths], batch_first=True)[images, matched]
         targets = encode(self.bbox_head.bbox_coder, positives[:, 1:], objects.boxes[images, matched])
-        losses = self.box_losses(_pool(self.bbox_roi_extractor, x, rois), labels, targets)
+        negatives = len(rois) - len(matched)
+        losses = self.box_losses(
+            _pool(self.bbox_roi_extractor, x, rois),
+            F.pad(labels, (0, negatives), value=self.bbox_head.num_classes),
+            F.pad(targets, (0, 0, 0, negatives)),
+        )
         if self.with_mask:
             logits = self.mask_head.logits_for(_pool(self.mask_roi_extractor, x, positives), labels)
-            parts = zip(positives[:, 1:].split(counts), matched.split(counts), truths, strict=True)
+            counts = host_rois[: len(matched), 0].long().bincount(minlength=len(truths)).tolist()
+            parts = zip(
+                host_rois[: len(matched), 1:].split(counts), host_matched.split(counts), truths, strict=True
+            )
             masks = torch.cat(
-                [mask_targets(boxes, own, truth.masks, self.train_cfg) for boxes, own, truth in parts]
+                [
+                    mask_targets(boxes, own, truth.masks, self.train_cfg, rois.device)
+                    for boxes, own, truth in parts
+                ]
             )
             criterion = self.mask_head.loss_mask
             losses["loss_mask"] = (
@@ -60,34 +73,35 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
             )
         return losses
 
-    def _sample(self, proposals: Padded, objects: Padded) -> tuple[Tensor, Tensor, list[int]]:
-        """The sampled RoIs with all positives first, the positives' objects, and their count by image."""
+    def _sample(self, proposals: PaddedBoxes, objects: PaddedBoxes) -> tuple[Tensor, Tensor]:
+        """On the host, the sampled RoIs with all positives first, and the positives' objects."""
         boxes, matches = proposals.boxes, match(self.bbox_assigner, proposals, objects)
         if self.bbox_sampler.add_gt_as_proposals:
             themselves = torch.arange(objects.boxes.shape[1], device=boxes.device)
-            themselves = themselves.where(objects.present, IGNORED)
+            themselves = themselves.where(objects.valid, IGNORED)
             boxes, matches = torch.cat([objects.boxes, boxes], 1), torch.cat([themselves, matches], 1)
         chosen, matched = sample(self.bbox_sampler, matches)
         # The heads' work grows with the number of positives, which is worth one wait to learn.
-        kinds = matched.flatten().cpu()
-        (positives,), (negatives,) = (kinds >= 0).nonzero().T, (kinds == BACKGROUND).nonzero().T
-        counts = (kinds >= 0).view(matched.shape).sum(1).tolist()
-        order = upload(torch.cat([positives, negatives]), boxes.device)
-        rois = torch.cat([order[:, None] // chosen.shape[1], pick(boxes, chosen).flatten(0, 1)[order]], dim=1)
-        return rois, matched.flatten()[order[: len(positives)]], counts
+        rows = torch.cat([matched[..., None], gather_boxes(boxes, chosen)], dim=2).flatten(0, 1).cpu()
+        (positives,), (negatives,) = (rows[:, 0] >= 0).nonzero().T, (rows[:, 0] == BACKGROUND).nonzero().T
+        order = torch.cat([positives, negatives])
+        return torch.cat([order[:, None] // chosen.shape[1], rows[order, 1:]], dim=1), rows[
+            positives, 0
+        ].long()
 
     def box_losses(self, features: Tensor, labels: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """`labels` and `targets` are those of the first RoIs. The rest are background."""
-        head, count, positives = self.bbox_head, features.shape[0], labels.shape[0]
+        """Takes a label and a target for every RoI, so that no size depends on the number of positives."""
+        head, count = self.bbox_head, features.shape[0]
         logits, deltas = head(features)
-        deltas = deltas[:positives]
+        positive = (labels < head.num_classes)[:, None]
         if not head.reg_class_agnostic:
-            deltas = deltas.unflatten(1, (-1, 4))[torch.arange(positives, device=labels.device), labels]
-        labels = F.pad(labels, (0, count - positives), value=head.num_classes)
+            deltas = gather_boxes(deltas.unflatten(1, (-1, 4)), labels[:, None] * positive)[:, 0]
         return dict(
             loss_cls=head.loss_cls(logits, labels, avg_factor=max(count, 1)),
             acc=accuracy(logits, labels),
-            loss_bbox=head.loss_bbox(deltas, targets, avg_factor=count) if positives else deltas.sum(),
+            loss_bbox=head.loss_bbox(deltas.where(positive, 0), targets, avg_factor=count)
+            if count
+            else deltas.sum(),
         )
 
     def predict_bbox(
@@ -100,12 +114,14 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
     ) -> list[InstanceData]:
         proposals, head = [found.bboxes for found in rpn_results_list], self.bbox_head
         counts = [len(boxes) for boxes in proposals]
-        if not (self._has_usual_box_head() and rcnn_test_cfg and is_usual_nms(rcnn_test_cfg) and any(counts)):
+        if not (
+            self._has_standard_box_head() and rcnn_test_cfg and is_greedy_nms(rcnn_test_cfg) and any(counts)
+        ):
             return super().predict_bbox(x, batch_img_metas, rpn_results_list, rcnn_test_cfg, rescale)
         rois = bbox2roi(proposals)
         outputs = [part.detach().split(counts) for part in head(_pool(self.bbox_roi_extractor, x, rois))]
         logits, deltas = (pad_sequence(part, batch_first=True) for part in outputs)
-        candidates = Padded(*(part[:, : max(counts)] for part in padded(proposals)))
+        candidates = PaddedBoxes(*(part[:, : max(counts)] for part in pad_boxes(proposals)))
         detections = detect(head.bbox_coder, candidates, logits, deltas, batch_img_metas, rcnn_test_cfg)
         if detections is None:
             return head.predict_by_feat(rois.split(counts), *outputs, batch_img_metas, rcnn_test_cfg, rescale)
@@ -130,23 +146,23 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
             logits.split(counts), results_list, batch_img_metas, self.test_cfg, rescale
         )
 
-    def has_usual_loss(self) -> bool:
-        usual_masks = not self.with_mask or (
+    def supports_batched_loss(self) -> bool:
+        standard_masks = not self.with_mask or (
             isinstance(self.mask_head, FCNMaskHead) and type(self.mask_head.loss_mask) is CrossEntropyLoss
         )
-        usual_sampling = is_usual_sampling(self.bbox_assigner, self.bbox_sampler, self.train_cfg)
+        standard_sampling = is_max_iou_sampling(self.bbox_assigner, self.bbox_sampler, self.train_cfg)
         return (
-            usual_masks
-            and usual_sampling
-            and self._has_usual_box_head()
+            standard_masks
+            and standard_sampling
+            and self._has_standard_box_head()
             and not self.bbox_head.reg_decoded_bbox
         )
 
-    def _has_usual_box_head(self) -> bool:
+    def _has_standard_box_head(self) -> bool:
         head = self.bbox_head
         return (
             type(head) is Shared2FCBBoxHead
-            and is_usual_coder(head.bbox_coder)
+            and is_delta_coder(head.bbox_coder)
             and type(head.loss_cls) is CrossEntropyLoss
             and head.with_cls
             and head.with_reg

@@ -12,20 +12,20 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from densevit.models.detection.anchors import Anchors
-from densevit.models.detection.box_coding import decode, encode, is_usual_coder
+from densevit.models.detection.box_coding import decode, encode, is_delta_coder
 from densevit.models.detection.sampling import (
     BACKGROUND,
     IGNORED,
-    Padded,
-    is_usual_sampling,
+    PaddedBoxes,
+    gather_boxes,
+    is_max_iou_sampling,
     match,
-    padded,
-    pick,
+    pad_boxes,
     sample,
 )
-from densevit.models.detection.suppression import MOST_CANDIDATES, best_survivors, image_limits, is_usual_nms
-from densevit.ops.overlaps import survivors
-from densevit.ops.roi_align import pixel_table
+from densevit.models.detection.suppression import MAX_CANDIDATES, image_limits, is_greedy_nms, top_kept
+from densevit.ops.overlaps import nms_mask
+from densevit.ops.roi_align import flatten_levels
 from densevit.registry import MODELS
 
 
@@ -48,24 +48,24 @@ class RPNHead(dense_heads.RPNHead):
     def loss_and_predict(
         self, x: Sequence[Tensor], batch_data_samples: list, proposal_cfg: Any = None
     ) -> tuple[dict[str, Tensor], list[InstanceData]]:
-        if not self.has_usual_loss():
+        if not self.supports_batched_loss():
             return super().loss_and_predict(
                 x, [_class_agnostic(image) for image in batch_data_samples], proposal_cfg
             )
         anchors = Anchors(self.prior_generator, x)
-        objects = padded([image.gt_instances.bboxes for image in batch_data_samples])
-        within = anchors.within([image.pad_shape for image in batch_data_samples])
+        objects = pad_boxes([image.gt_instances.bboxes for image in batch_data_samples])
+        within = anchors.valid_flags([image.pad_shape for image in batch_data_samples])
         matches = []
         for index, image in enumerate(batch_data_samples):  # padding would multiply a quarter million anchors
-            own = Padded(*(part[index, None, : max(len(image.gt_instances), 1)] for part in objects))
-            matches.append(match(self.assigner, Padded(anchors.boxes[None], within[index, None]), own))
+            own = PaddedBoxes(*(part[index, None, : max(len(image.gt_instances), 1)] for part in objects))
+            matches.append(match(self.assigner, PaddedBoxes(anchors.boxes[None], within[index, None]), own))
         chosen, matched = sample(self.sampler, torch.cat(matches))
 
         rows, inside = anchors.neighbours(chosen // anchors.per_pixel)
-        table = pixel_table(x)
+        table = flatten_levels(x)
         patches = table.gather(1, rows.flatten(1)[..., None].expand(-1, -1, table.shape[2]))
         patches = (patches.unflatten(1, (-1, 9)) * inside[..., None]).flatten(2)
-        targets = encode(self.bbox_coder, anchors.boxes[chosen], pick(objects.boxes, matched.relu()))
+        targets = encode(self.bbox_coder, anchors.boxes[chosen], gather_boxes(objects.boxes, matched.relu()))
         losses = self.sampled_losses(patches, chosen % anchors.per_pixel, matched, targets)
         with torch.no_grad():
             metas = [image.metainfo for image in batch_data_samples]
@@ -102,24 +102,26 @@ class RPNHead(dense_heads.RPNHead):
         anchors: Anchors | None = None,
     ) -> list[InstanceData]:
         cfg = self.test_cfg if cfg is None else cfg
-        if rescale or not self.has_usual_proposals(cfg):
+        if rescale or not self.supports_batched_proposals(cfg):
             return super().predict_by_feat(cls_scores, bbox_preds, None, batch_img_metas, cfg, rescale)
         anchors = anchors or Anchors(self.prior_generator, cls_scores)
-        logits, chosen = _best_of_each_level(cls_scores, anchors.starts, cfg["nms_pre"])
-        deltas = pick(pixel_table(bbox_preds).detach().view(len(chosen), -1, 4), chosen)
+        logits, chosen = _topk_per_level(cls_scores, anchors.starts, cfg["nms_pre"])
+        deltas = gather_boxes(flatten_levels(bbox_preds).detach().view(len(chosen), -1, 4), chosen)
         limits = image_limits(batch_img_metas, chosen.device)
         boxes = decode(self.bbox_coder, anchors.boxes[chosen], deltas, limits)
         sizes = boxes[..., 2:] - boxes[..., :2]
         valid = (logits > -torch.inf) & (sizes > cfg.get("min_bbox_size", -1)).all(2)
 
         sets = (len(chosen) * len(cls_scores), -1)
-        kept = survivors(boxes.view(*sets, 4), valid.view(sets), cfg["nms"]["iou_threshold"]).view_as(valid)
-        return best_survivors(boxes, logits.sigmoid(), torch.zeros_like(chosen), kept, cfg["max_per_img"])
+        kept = nms_mask(
+            boxes.view(*sets, 4), valid.view(sets).int() - 1, cfg["nms"]["iou_threshold"]
+        ).view_as(valid)
+        return top_kept(boxes, logits.sigmoid(), torch.zeros_like(chosen), kept, cfg["max_per_img"])
 
-    def has_usual_loss(self) -> bool:
+    def supports_batched_loss(self) -> bool:
         return (
-            self._has_usual_anchors()
-            and is_usual_sampling(self.assigner, self.sampler, self.train_cfg)
+            self._has_standard_anchors()
+            and is_max_iou_sampling(self.assigner, self.sampler, self.train_cfg)
             and not self.sampler.add_gt_as_proposals
             and self.train_cfg["allowed_border"] < 0
             and self.num_convs == 1
@@ -128,22 +130,24 @@ class RPNHead(dense_heads.RPNHead):
             and not self.reg_decoded_bbox
         )
 
-    def has_usual_proposals(self, cfg: Any) -> bool:
+    def supports_batched_proposals(self, cfg: Any) -> bool:
         return (
-            self._has_usual_anchors() and is_usual_nms(cfg) and 0 < cfg.get("nms_pre", -1) <= MOST_CANDIDATES
+            self._has_standard_anchors()
+            and is_greedy_nms(cfg)
+            and 0 < cfg.get("nms_pre", -1) <= MAX_CANDIDATES
         )
 
-    def _has_usual_anchors(self) -> bool:
+    def _has_standard_anchors(self) -> bool:
         generator = self.prior_generator
-        usual = type(generator) is AnchorGenerator and not generator.use_box_type
-        return usual and self.use_sigmoid_cls and is_usual_coder(self.bbox_coder)
+        standard = type(generator) is AnchorGenerator and not generator.use_box_type
+        return standard and self.use_sigmoid_cls and is_delta_coder(self.bbox_coder)
 
 
 def _as_linear(conv: nn.Conv2d, patches: Tensor) -> Tensor:
     return F.linear(patches, conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
 
 
-def _best_of_each_level(maps: Sequence[Tensor], starts: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
+def _topk_per_level(maps: Sequence[Tensor], starts: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
     """Sorted logits and their anchors, [batch, levels * count]. Small levels are padded with -inf."""
     logits, indices = [], []
     for level, start in zip(maps, starts, strict=True):

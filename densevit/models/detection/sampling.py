@@ -14,28 +14,29 @@ from densevit.ops.upload import upload
 
 # A candidate's match is the index of an object, or one of these.
 BACKGROUND, IGNORED = -1, -2
+PAIRS_AT_ONCE = 2**24
 
 
-class Padded(NamedTuple):
+class PaddedBoxes(NamedTuple):
     """Each image's boxes, padded to one length of at least 1."""
 
     boxes: Tensor  # [batch, N, 4]
-    present: Tensor  # [batch, N]
+    valid: Tensor  # [batch, N]
 
 
-def padded(boxes: Sequence[Tensor]) -> Padded:
+def pad_boxes(boxes: Sequence[Tensor]) -> PaddedBoxes:
     batch = F.pad(pad_sequence(list(boxes), batch_first=True).float(), (0, 0, 0, 1))
     counts = upload([[len(image)] for image in boxes], batch.device)
-    return Padded(batch, torch.arange(batch.shape[1], device=batch.device) < counts)
+    return PaddedBoxes(batch, torch.arange(batch.shape[1], device=batch.device) < counts)
 
 
-def pick(boxes: Tensor, indices: Tensor) -> Tensor:
+def gather_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
     """[batch, N, 4] at [batch, M] indices."""
     return boxes.gather(1, indices[..., None].expand(-1, -1, 4))
 
 
-def is_usual_sampling(assigner: Any, sampler: Any, train_cfg: Any) -> bool:
-    """Whether `match` and `sample` stand for this assigner and sampler."""
+def is_max_iou(assigner: Any) -> bool:
+    """Whether `match` stands for this assigner."""
     return (
         type(assigner) is MaxIoUAssigner
         and type(assigner.iou_calculator) is BboxOverlaps2D
@@ -45,27 +46,43 @@ def is_usual_sampling(assigner: Any, sampler: Any, train_cfg: Any) -> bool:
         and assigner.ignore_iof_thr <= 0
         and assigner.gpu_assign_thr <= 0
         and assigner.perm_repeat_gt_cfg is None
-        and type(sampler) is RandomSampler
-        and sampler.neg_pos_ub < 0
-        and train_cfg["pos_weight"] <= 0
     )
 
 
-def match(assigner: MaxIoUAssigner, candidates: Padded, objects: Padded) -> Tensor:
-    """Each candidate's match, [batch, N]."""
-    iou = pairwise_iou(objects.boxes, candidates.boxes)
-    iou.masked_fill_(~(objects.present[:, :, None] & candidates.present[:, None]), -1)
+def is_max_iou_sampling(assigner: Any, sampler: Any, train_cfg: Any) -> bool:
+    """Whether `match` and `sample` stand for this assigner and sampler."""
+    is_random = type(sampler) is RandomSampler and sampler.neg_pos_ub < 0
+    return is_max_iou(assigner) and is_random and train_cfg["pos_weight"] <= 0
+
+
+def match(assigner: MaxIoUAssigner, candidates: PaddedBoxes, objects: PaddedBoxes) -> Tensor:
+    """Each candidate's match, [batch, N]. A few objects are taken at a time, which bounds the memory."""
+    step = max(PAIRS_AT_ONCE // candidates.valid.numel(), 1)
+    best, nearest, claims = _match_part(assigner, candidates, objects, 0, step)
+    for start in range(step, objects.valid.shape[1], step):
+        top, index, later_claims = _match_part(assigner, candidates, objects, start, start + step)
+        nearest = nearest.where(best >= top, index + start)
+        best, claims = best.maximum(top), claims.maximum(later_claims)
+    unmatched = torch.where(candidates.valid & (best < assigner.neg_iou_thr), BACKGROUND, IGNORED)
+    return nearest.where(best >= assigner.pos_iou_thr, unmatched).where(claims == 0, claims - 1)
+
+
+def _match_part(
+    assigner: MaxIoUAssigner, candidates: PaddedBoxes, objects: PaddedBoxes, start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each candidate's best IoU with those objects, which of them has it, and 1 + the last to claim it."""
+    iou = pairwise_iou(objects.boxes[:, start:stop], candidates.boxes)
+    iou.masked_fill_(~(objects.valid[:, start:stop, None] & candidates.valid[:, None]), -1)
     best, nearest = iou.max(dim=1)
-    unmatched = torch.where(candidates.present & (best < assigner.neg_iou_thr), BACKGROUND, IGNORED)
-    matches = nearest.where(best >= assigner.pos_iou_thr, unmatched)
     if not assigner.match_low_quality:
-        return matches
-    # Each object also claims its best candidates. Of several claims, the last one holds.
-    tops = iou.amax(dim=2, keepdim=True)
-    may_claim = tops >= max(assigner.min_pos_iou, 0)
-    numbers = torch.arange(1, iou.shape[1] + 1, device=iou.device)[:, None] * may_claim
-    claims = iou.eq_(tops).mul_(numbers).amax(dim=1).long()
-    return matches.where(claims == 0, claims - 1)
+        return best, nearest, torch.zeros_like(nearest)
+    tops = iou.amax(dim=2, keepdim=True)  # an object claims its best candidates
+    numbers = torch.arange(start + 1, start + 1 + iou.shape[1], device=iou.device)[:, None]
+    return (
+        best,
+        nearest,
+        iou.eq_(tops).mul_(numbers * (tops >= max(assigner.min_pos_iou, 0))).amax(dim=1).long(),
+    )
 
 
 def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:

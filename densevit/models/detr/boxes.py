@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 
 
-def to_corners(boxes: Tensor) -> Tensor:
+def cxcywh_to_xyxy(boxes: Tensor) -> Tensor:
     centre, size = boxes.chunk(2, dim=-1)
     return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
 
 
-def from_corners(corners: Tensor) -> Tensor:
+def xyxy_to_cxcywh(corners: Tensor) -> Tensor:
     low, high = corners.chunk(2, dim=-1)
     return torch.cat([(low + high) / 2, high - low], dim=-1)
 
 
-def distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def l1_and_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The L1 distance and the generalised IoU of (cx, cy, w, h) boxes, whose other axes broadcast."""
     # With the coordinates first, every operation below runs along a long axis instead of one of length 2.
     a, b = a.movedim(-1, 0).contiguous(), b.movedim(-1, 0).contiguous()

@@ -15,7 +15,7 @@ from densevit.checkpoints.reading import State
 from densevit.errors import UserError
 from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
-from densevit.models.detr.parts import built
+from densevit.models.detr.parts import build_part
 from densevit.models.detr.positions import padding_mask
 from densevit.models.detr.samples import targets_of
 from densevit.models.detr.transformer import DETRTransformer
@@ -49,15 +49,15 @@ class DETR(BaseDetector):
     ) -> None:
         super().__init__(data_preprocessor, init_cfg)
         self.num_classes = num_classes
-        self.backbone = built(backbone, HOST_MODELS)
+        self.backbone = build_part(backbone, HOST_MODELS)
         if in_channels is None and not hasattr(self.backbone, "out_channels"):
             raise UserError(
                 f"Set model.in_channels to the channels of {type(self.backbone).__name__}'s last map."
             )
-        self.transformer = DETRTransformer() if transformer is None else built(transformer, HOST_MODELS)
+        self.transformer = DETRTransformer() if transformer is None else build_part(transformer, HOST_MODELS)
         self.projection = nn.Conv2d(in_channels or self.backbone.out_channels[-1], self.transformer.width, 1)
         self.heads = PredictionHeads(self.transformer.width, num_classes)
-        self.criterion = HungarianLoss() if criterion is None else built(criterion, HOST_MODELS)
+        self.criterion = HungarianLoss() if criterion is None else build_part(criterion, HOST_MODELS)
 
     def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.backbone(images)

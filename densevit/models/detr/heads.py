@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from densevit.models.detr.boxes import to_corners
+from densevit.models.detr.boxes import cxcywh_to_xyxy
 
 
 class PredictionHeads(nn.Module):
@@ -30,4 +30,4 @@ def detections(logits: Tensor, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Te
     A query reports its best class even where no-object is likelier. Nothing is dropped or clipped.
     """
     scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-    return to_corners(boxes) * sizes.flip(1).repeat(1, 2)[:, None], scores, labels
+    return cxcywh_to_xyxy(boxes) * sizes.flip(1).repeat(1, 2)[:, None], scores, labels

@@ -8,9 +8,9 @@ from mmengine.registry import TASK_UTILS
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
-from densevit.models.detr.boxes import distances
+from densevit.models.detr.boxes import l1_and_giou
 from densevit.models.detr.matcher import HungarianMatcher, Matches, Targets
-from densevit.models.detr.parts import built
+from densevit.models.detr.parts import build_part
 from densevit.registry import MODELS
 
 Matcher = Callable[[Tensor, Tensor, Targets], Matches]
@@ -36,7 +36,7 @@ class HungarianLoss(nn.Module):
         no_object_weight: float = 0.1,
     ) -> None:
         super().__init__()
-        self.matcher = HungarianMatcher() if matcher is None else built(matcher, TASK_UTILS)
+        self.matcher = HungarianMatcher() if matcher is None else build_part(matcher, TASK_UTILS)
         self.class_weight = class_weight
         self.bbox_weight = bbox_weight
         self.giou_weight = giou_weight
@@ -75,7 +75,7 @@ class HungarianLoss(nn.Module):
         loss_cls = (entropy * weights).sum(1) * (self.class_weight / weights.sum(1).clamp(min=1e-12))
 
         predicted = boxes.gather(1, matched[..., None].expand(-1, -1, 4))
-        l1, giou = distances(predicted, true_boxes.float()[matches.objects])
+        l1, giou = l1_and_giou(predicted, true_boxes.float()[matches.objects])
         loss_bbox = l1.sum(1) * (self.bbox_weight / divisor)
         loss_iou = (1 - giou).sum(1) * (self.giou_weight / divisor)
 

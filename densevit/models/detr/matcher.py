@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from densevit.models.detr.boxes import distances
+from densevit.models.detr.boxes import l1_and_giou
 from densevit.ops.upload import upload
 from densevit.registry import TASK_UTILS
 
@@ -63,7 +63,7 @@ class HungarianMatcher(nn.Module):
     ) -> Tensor:
         """(objects, layers, queries), in fp32: each object against the queries of its own image."""
         probabilities = logits.float().softmax(-1).permute(1, 3, 0, 2)[images, labels]
-        l1, giou = distances(boxes.float().transpose(0, 1)[images], true_boxes.float()[:, None, None])
+        l1, giou = l1_and_giou(boxes.float().transpose(0, 1)[images], true_boxes.float()[:, None, None])
         return self.bbox_weight * l1 - self.giou_weight * giou - self.class_weight * probabilities
 
 

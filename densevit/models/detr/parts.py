@@ -6,5 +6,5 @@ from typing import Any
 from mmengine.registry import Registry
 
 
-def built(part: Any, registry: Registry) -> Any:
+def build_part(part: Any, registry: Registry) -> Any:
     return registry.build(dict(part)) if isinstance(part, Mapping) else part

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mmengine.structures import InstanceData
 
-from densevit.models.detr.boxes import from_corners
+from densevit.models.detr.boxes import xyxy_to_cxcywh
 from densevit.models.detr.matcher import Targets
 from densevit.ops.upload import upload
 
@@ -13,4 +13,4 @@ def targets_of(instances: Sequence[InstanceData], sizes: Sequence[Sequence[int]]
     """Targets from each image's labels, corners in pixels, and (height, width)."""
     targets = Targets.of([truth.labels for truth in instances], [truth.bboxes for truth in instances])
     extents = upload([[width, height] * 2 for height, width, *_ in sizes], targets.boxes.device)
-    return targets._replace(boxes=from_corners(targets.boxes / extents[targets.images]))
+    return targets._replace(boxes=xyxy_to_cxcywh(targets.boxes / extents[targets.images]))

@@ -10,15 +10,10 @@ from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
+from densevit.layers.linear import Linear
 from densevit.models.detr.positions import LearnedPositions, SinePositions
 from densevit.ops.attention import attention
-from densevit.ops.linear import linear
 from densevit.registry import MODELS
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
 
 
 class Attention(nn.Module):

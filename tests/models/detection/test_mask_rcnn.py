@@ -86,7 +86,9 @@ def assert_same_training(ours, stock, make_batch):
 def test_losses_and_gradients_equal_mmdets(monkeypatch, setting, counts, last_first):
     draw_in_order(monkeypatch, last_first)
     ours, stock = models(setting)
-    assert ours.rpn_head.has_usual_loss() == ours.roi_head.has_usual_loss() == (setting in USUAL)
+    assert (
+        ours.rpn_head.supports_batched_loss() == ours.roi_head.supports_batched_loss() == (setting in USUAL)
+    )
     assert_same_training(ours, stock, lambda: batch(counts))
 
 
@@ -130,7 +132,7 @@ def test_detections_equal_mmdets(setting, rescale):
 @torch.no_grad()
 def test_detections_do_not_depend_on_how_many_candidates_are_tried(monkeypatch, first, most, threshold, cap):
     monkeypatch.setattr(box_head, "FIRST_CANDIDATES", first)
-    monkeypatch.setattr(box_head, "MOST_CANDIDATES", most)
+    monkeypatch.setattr(box_head, "MAX_CANDIDATES", most)
     results = []
     for model in models("boxes only"):
         model.roi_head.test_cfg.update(score_thr=threshold, max_per_img=cap)
@@ -208,7 +210,7 @@ def test_heads_and_losses_trace_whole(monkeypatch):
     draw_in_order(monkeypatch, False)
     ours, stock = models()
     parts = list(compiled_parts(ours))
-    assert len(parts) == 4
+    assert len(parts) == 5
     for module, name in parts:
         setattr(
             module, name, torch.compile(getattr(module, name), backend="eager", fullgraph=True, dynamic=True)
