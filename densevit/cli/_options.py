@@ -114,9 +114,8 @@ def config_from(args: Namespace) -> "Config":
     from densevit.configure.overrides import set_data_root
 
     config = load_config(args.config, args.cfg_options)
-    # Data sets copied data_root when the file was read, so the option alone would change nothing.
-    if root := args.data_root or args.cfg_options.get("data_root"):
-        set_data_root(config, root)
+    if args.data_root:
+        set_data_root(config, args.data_root)
     return config
 
 

@@ -24,7 +24,6 @@ def run(args: Namespace) -> None:
     from densevit.adapt.backbone_swap import swap_backbone
     from densevit.adapt.checks import survey_config
     from densevit.adapt.for_data import adapt_to_data
-    from densevit.configure.batch import settle_batch
     from densevit.configure.loading import load_config
     from densevit.configure.writing import check_new, write_config
     from densevit.console import printable
@@ -32,7 +31,6 @@ def run(args: Namespace) -> None:
 
     check_new(args.out)
     config = load_config(args.config, args.cfg_options)
-    settle_batch(config, args.cfg_options)
     changes, findings = [], Findings()
     if args.backbone:
         changes += swap_backbone(config, args.backbone)

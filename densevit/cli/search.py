@@ -14,12 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from densevit.configure.batch import settle_batch
     from densevit.engine.layout_search import search_layout
     from densevit.ops import backend
 
     config = run_config_from(args)
-    settle_batch(config, args.cfg_options)
     prepare_device(args)
     with backend.using(args.backend):
         search_layout(config, args.device, args.precision, args.compile)

@@ -32,11 +32,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from densevit.configure.batch import settle_batch
     from densevit.configure.overrides import add_tensorboard, set_pretrained
 
     config = run_config_from(args)
-    settle_batch(config, args.cfg_options)
     if args.pretrained:
         set_pretrained(config, args.pretrained)
     if args.resume:

@@ -1,26 +1,20 @@
 """Finds and reads configs: a path, a shipped name, or `mmdet::...` / `mmseg::...`."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mmengine import Config
+from mmengine import Config, ConfigDict
+from mmengine.utils import import_modules_from_strings
 
-from densevit.configure.overrides import SPLITS
+from densevit.configure.inheritance import read_values
+from densevit.configure.keys import TOP_LEVEL, check_keys
+from densevit.configure.merging import dotted, nested
+from densevit.configure.variables import KNOWN, inherit
 from densevit.errors import UserError, unknown_name
-
-# What the Runners read from the top of a config, whether or not its file sets it.
-_OPTIONAL_KEYS = (
-    *(f"{split}_{part}" for split in SPLITS for part in ("cfg", "dataloader", "evaluator")),
-    *("model", "data_preprocessor", "data_root", "load_from", "resume", "tta_model", "tta_pipeline"),
-    *("optim_wrapper", "param_scheduler", "auto_scale_lr", "randomness"),
-    *("custom_hooks", "custom_imports", "default_hooks", "default_scope", "env_cfg", "launcher"),
-    *("experiment_name", "log_level", "log_processor", "visualizer", "work_dir"),
-    *("find_unused_parameters", "model_wrapper_cfg", "sync_bn"),
-    *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type"),
-)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -57,36 +51,43 @@ def find_config(name: str | os.PathLike[str]) -> Path:
     return shipped[short]
 
 
-def load_config(name: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Config:
-    """A config, with `options` such as {"model.backbone.with_cp": True} merged in."""
-    path = find_config(name)
+def load_config(name: str | os.PathLike[str] | Config, options: Mapping[str, Any] | None = None) -> Config:
+    """A config, with `options` such as {"model.backbone.with_cp": True} merged in.
+
+    A `Config` is copied. If it came from here, what was assigned to it since then counts as options do.
+    """
+    path = name.filename if isinstance(name, Config) else find_config(name)
     try:
-        config = Config.fromfile(path)
-        strays = [key for key in options or {} if key.partition(".")[0] not in {*config, *_OPTIONAL_KEYS}]
-        config.merge_from_dict(dict(options or {}))
+        if isinstance(name, Config):
+            accepted = vars(name).get("_as_loaded") or name.to_dict()
+            values = inherit(accepted, {}, name.to_dict())
+        else:
+            values, accepted = ConfigDict(read_values(Path(path))).to_dict(), {}
+        if options:
+            values = inherit(values, _nested_options(options, values))
+        if values.get("custom_imports") not in (None, accepted.get("custom_imports")):
+            check_keys({"custom_imports": values["custom_imports"]}, accepted)
+            import_modules_from_strings(**values["custom_imports"])
+        config = Config(values, " ", path)
+    except UserError:
+        raise
     except Exception as error:  # a config is Python, and can raise anything
-        if "U+FEFF" in str(error):
-            raise UserError(
-                f"{path}, or a base of it, starts with a byte order mark, which mmengine cannot read. "
-                "Save it as UTF-8 without BOM."
-            ) from error
         raise UserError(f"Could not read the config {path}: {type(error).__name__}: {error}") from error
-    if strays:
-        raise _stray_option(strays[0], config)
+    check_keys(values, accepted)
+    vars(config)["_as_loaded"] = config.to_dict()
     return config
 
 
-def _stray_option(option: str, config: Config) -> UserError:
-    """mmengine would store such a key, and nothing would read it."""
-    meant = sorted((key for key in _dotted_keys(config) if key.endswith(f".{option}")), key=len)
-    if meant:
-        return UserError(f"The option {option} needs its whole path, such as {' or '.join(meant[:3])}.")
-    first = option.partition(".")[0]
-    return unknown_name("config key", first, sorted({*config, *_OPTIONAL_KEYS} - {first}))
-
-
-def _dotted_keys(part: Any) -> Iterator[str]:
-    for key, value in part.items():
-        yield str(key)
-        if isinstance(value, Mapping):
-            yield from (f"{key}.{inner}" for inner in _dotted_keys(value))
+def _nested_options(options: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    known = {*values, *TOP_LEVEL, *KNOWN, "data_preprocessor"}
+    for option in options:
+        if (first := option.partition(".")[0]) not in known:
+            paths = (dotted(at) for at, _ in nested(values) if at[0] in TOP_LEVEL)
+            if meant := sorted((path for path in paths if path.endswith(f".{option}")), key=len):
+                raise UserError(
+                    f"The option {option} needs its whole path, such as {' or '.join(meant[:3])}."
+                )
+            raise unknown_name("config key", first, sorted(known))
+    own = Config()
+    own.merge_from_dict(deepcopy(dict(options)))
+    return own.to_dict()

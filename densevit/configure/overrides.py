@@ -11,25 +11,47 @@ from mmengine import Config
 from densevit.errors import UserError
 
 SPLITS = ("train", "val", "test")
+_DATA_PATHS = ("ann_file", "seg_prefix", "img", "seg", "img_path", "seg_map_path")
 
 
 def set_data_root(config: Config, folder: str | os.PathLike[str]) -> None:
-    """Points every data set, and every evaluator's annotation file, at `folder`."""
+    if not Path(folder).expanduser().is_dir():
+        raise UserError(f"--data-root {folder} is not a folder.")
+    move_data(config, folder, config.get("data_root"))
+
+
+def move_data(config: Any, folder: str | os.PathLike[str], previous: str | None) -> None:
+    """Points every data set, and every path below its root or below `previous`, at `folder`."""
+    if not isinstance(folder, str | os.PathLike):
+        raise UserError(f"data_root must be a folder's path in quotes, not {folder!r}.")
     root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise UserError(f"--data-root {root} is not a folder.")
     if (root / "ADEChallengeData2016").is_dir():
         root /= "ADEChallengeData2016"
     for split in SPLITS:
-        for dataset in datasets_in(config.get(f"{split}_dataloader")):
-            previous = dataset.get("data_root")
-            dataset["data_root"] = str(root)
-            for metric in dicts_in(config.get(f"{split}_evaluator")):
-                file = Path(metric.get("ann_file") or "")
-                if previous and file.name and file.is_relative_to(previous):
-                    metric["ann_file"] = str(root / file.relative_to(previous))
+        datasets = datasets_in(config.get(f"{split}_dataloader"))
+        olds = [Path(old) for old in (*(each.get("data_root") for each in datasets), previous) if old]
+        for metric in dicts_in(config.get(f"{split}_evaluator")):
+            _move_paths(metric, olds, root)
+        for dataset in datasets:
+            # Without a root, a data set has whole paths. Otherwise its relative paths are below the root.
+            parts = [dataset, dataset.get("data_prefix") or {}]
+            if dataset.get("data_root") or not sum(_move_paths(part, olds, root) for part in parts):
+                dataset["data_root"] = str(root)
     if "data_root" in config:
-        config.data_root = str(root)
+        config["data_root"] = str(root)
+
+
+def _move_paths(part: dict[str, Any], olds: list[Path], root: Path) -> int:
+    """Returns how many of the part's paths it moved."""
+    moved = {
+        key: str(root / Path(path).relative_to(old))
+        for key, path in part.items()
+        if isinstance(path, str) and key in _DATA_PATHS and path
+        for old in reversed(olds)
+        if Path(path).is_relative_to(old)
+    }
+    part.update(moved)
+    return len(moved)
 
 
 def set_pretrained(config: Config, source: str) -> None:

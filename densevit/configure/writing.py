@@ -11,15 +11,18 @@ from typing import Any
 
 from mmengine import Config
 
+from densevit.configure.keys import TOP_LEVEL
+from densevit.configure.variables import is_named
 from densevit.console import printable
 from densevit.errors import UserError
 
 _WIDTH = 110
-# These get a name at the top and are referred to by it, so that an edit there reaches every use.
-_SHARED = ("data_root", "metainfo", "train_pipeline", "test_pipeline")
 _ALIASES = {"test_dataloader": "val_dataloader", "test_evaluator": "val_evaluator"}
+# Variables come first and are referred to by name, so that an edit there reaches every use.
+_OTHER_VARIABLES = "*"
 _ORDER = (
-    *("custom_imports", "default_scope", "load_from", *_SHARED),
+    *("custom_imports", "default_scope", "load_from", "data_root", "metainfo", _OTHER_VARIABLES),
+    *("train_pipeline", "test_pipeline"),
     *("train_dataloader", "val_dataloader", "test_dataloader", "val_evaluator", "test_evaluator"),
     *("model", "train_cfg", "val_cfg", "test_cfg", "optim_wrapper", "param_scheduler", "auto_scale_lr"),
 )
@@ -34,7 +37,7 @@ def config_text(config: Config, comments: Sequence[str] = ()) -> str:
         for line in textwrap.wrap(_inert(printable(comment)), _WIDTH - 2, subsequent_indent="  ")
     ]
     written: dict[str, Any] = {}
-    for key in sorted(values, key=lambda key: _ORDER.index(key) if key in _ORDER else len(_ORDER)):
+    for key in sorted(values, key=_position):
         value = values[key]
         if key in _ALIASES and value and written.get(_ALIASES[key]) == value:
             lines.append(f"{key} = {_ALIASES[key]}")
@@ -45,6 +48,12 @@ def config_text(config: Config, comments: Sequence[str] = ()) -> str:
             )
         written[key] = value
     return "\n".join(lines) + "\n"
+
+
+def _position(key: str) -> int:
+    if key in _ORDER:
+        return _ORDER.index(key)
+    return len(_ORDER) if key in TOP_LEVEL else _ORDER.index(_OTHER_VARIABLES)
 
 
 def check_new(path: Path) -> None:
@@ -88,9 +97,8 @@ def _format(value: Any, depth: int, taken: int, written: Mapping[str, Any]) -> s
         items = []
         for key, item in value.items():
             head = f"{key}=" if plain else f"{_format(key, inner, 0, {})}: "
-            names = [
-                name for name in _SHARED if name.endswith(str(key)) and item and written.get(name) == item
-            ]
+            variables = (name for name in written if name not in TOP_LEVEL and is_named(name, key))
+            names = [name for name in variables if item and written[name] == item and item is not True]
             items.append(head + (names[0] if names else _format(item, inner, inner + len(head) + 1, written)))
     elif isinstance(value, list | tuple | range):
         opening, closing = "()" if isinstance(value, tuple) else "[]"

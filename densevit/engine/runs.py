@@ -103,8 +103,8 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
             yield chosen
         except torch.OutOfMemoryError as error:
             raise UserError(
-                "The GPU ran out of memory. Set model.backbone.with_cp=True, or keep the total batch with a "
-                "smaller train_dataloader.batch_size and a larger optim_wrapper.accumulative_counts."
+                "The GPU ran out of memory. Lower train_dataloader.batch_size, which keeps the total batch, "
+                "or set model.backbone.with_cp=True."
             ) from error
         except RuntimeError:
             check_channels(config)

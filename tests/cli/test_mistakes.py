@@ -13,8 +13,7 @@ TRAIN = "train tiny.py --cfg-options"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
-    config = segmentation_config(folder)
-    Path(folder, "notepad.py").write_text(config.read_text("utf-8"), "utf-8-sig")
+    segmentation_config(folder)
     Path(folder, "blank.py").touch()
     Path(folder, "best.pth").touch()
     return folder
@@ -25,7 +24,6 @@ def folder(tmp_path_factory):
     [
         ("train nothing", "such as demo, detr_r50_coco"),
         ("train upernet", "mpvit_upernet_ade20k"),
-        ("train notepad.py", "without BOM"),
         ("train tiny.py --device gpu", "auto, cpu, cuda"),
         ("test best.pth tiny.py", "The config comes first"),
         ("search blank.py", "needs a classifier"),

@@ -2,17 +2,14 @@ import pytest
 import torch
 from tiny_runs import history, newest, train
 
-from densevit.configure.batch import settle_batch
-from densevit.configure.loading import find_config, load_config, shipped_configs
+from densevit.configure.loading import find_config, load_config
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch
 
 HEADLINE = "mpvit_upernet_ade20k"
 
 
 def planned(name, processes=1, **options):
-    config = load_config(name, options)
-    settle_batch(config, options)
-    plan = plan_batch(config, processes)
+    plan = plan_batch(load_config(name, options), processes)
     return plan.size, plan.passes
 
 
@@ -30,22 +27,19 @@ def test_the_recipe_on_any_number_of_processes(processes, expected):
         ("mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", (2, 8)),
     ],
 )
-def test_a_stock_recipe_is_kept(name, expected):
+def test_a_stock_recipe_is_kept_also_by_a_child(name, expected, tmp_path):
+    (tmp_path / "child_1xb1.py").write_text(f"_base_ = {name!r}")
+    assert planned(tmp_path / "child_1xb1.py") == expected
     assert planned(name) == expected
-
-
-def test_no_shipped_batch_size_passes_for_the_users():
-    for name, path in shipped_configs().items():
-        if "batch_size" in path.read_text():
-            config = load_config(name)
-            settle_batch(config, [])
-            assert plan_batch(config, 1).total == config.auto_scale_lr.base_batch_size, name
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"train_dataloader.batch_size": 2}, (2, 1)),
+        ({"train_dataloader.batch_size": 1}, (1, 16)),
+        ({"train_dataloader.batch_size": 6}, (4, 4)),
+        ({"train_dataloader.batch_size": 64}, (16, 1)),
+        ({"train_dataloader.batch_size": 6, "auto_scale_lr.base_batch_size": None}, (6, 1)),
         ({"train_dataloader.batch_size": 4, "auto_scale_lr.base_batch_size": 8}, (4, 2)),
         ({"train_dataloader.batch_size": 1, "optim_wrapper.accumulative_counts": 3}, (1, 3)),
         ({"auto_scale_lr.enable": True}, (2, 1)),
@@ -58,11 +52,11 @@ def test_options_are_respected(options, expected):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("train_dataloader = dict(batch_size=2)", (2, 1)),
-        ("train_dataloader = {'batch_size': 3}", (3, 1)),
-        ("_base_.train_dataloader.batch_size = 4", (4, 1)),
+        ("train_dataloader = dict(batch_size=2)", (2, 8)),
+        ("train_dataloader = {'batch_size': 8}", (8, 2)),
+        ("_base_.train_dataloader.batch_size = 4", (4, 4)),
         ("val_dataloader = dict(batch_size=1)", (2, 8)),
-        ("train_dataloader = dict(batch_size=4)\nauto_scale_lr = dict(base_batch_size=16)", (4, 4)),
+        ("train_dataloader = dict(batch_size=4)\nauto_scale_lr = dict(base_batch_size=8)", (4, 2)),
     ],
 )
 def test_a_users_file_is_respected_also_as_a_base(tmp_path, text, expected):

@@ -34,7 +34,7 @@ def test_an_epoch_schedule_resumes_inside_and_between_epochs(request, tmp_path, 
     assert rates == pytest.approx([0.1, 0.325, 0.55, 0.0775, 0.1, 0.1])
     assert (whole["meta"]["epoch"], whole["meta"]["iter"]) == (2, 6)
     with pytest.raises(SystemExit, match=r"An epoch had 3 steps of 4 images and now has 5 of 2"):
-        train(config, tmp_path / "whole", "--resume", train_dataloader__batch_size=2)
+        train(config, tmp_path / "whole", "--resume", auto_scale_lr__base_batch_size=2)
 
 
 def test_a_weight_average_and_the_loss_scale_resume_too(upernet, tmp_path):

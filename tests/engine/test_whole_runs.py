@@ -29,7 +29,7 @@ def test_the_headline_config_through_train_kill_resume_test_and_predict(shared, 
     config, work = ROOT / "configs/mpvit_upernet_ade20k.py", tmp_path / "work"
     data = ["--data-root", shared / "data/ade"]
     options = {
-        "train_dataloader.batch_size": 2,
+        "auto_scale_lr.base_batch_size": 2,
         "train_dataloader.dataset.pipeline.3.crop_size": "(96,96)",
         "model.data_preprocessor.size": "(96,96)",
         "val_dataloader.dataset.pipeline.1.scale": "(256,96)",

@@ -34,7 +34,7 @@ class BatchPlan:
 
 
 def recipe_total(config: Config) -> int | None:
-    """The total batch to keep. None if the config has none, or the user has taken charge of the batch."""
+    """The total batch to keep. None if the config has none, or makes up its batch in another way."""
     scaling = config.get("auto_scale_lr") or {}
     if scaling.get("enable") or "accumulative_counts" in config.optim_wrapper:
         return None
@@ -48,6 +48,7 @@ def plan_batch(config: Config, processes: int) -> BatchPlan:
         passes = config.optim_wrapper.get("accumulative_counts", 1)
         return BatchPlan(size, require_count("optim_wrapper.accumulative_counts", passes), processes)
     total = require_count("auto_scale_lr.base_batch_size", total)
-    if size <= total < size * processes and total % processes == 0:
-        size = total // processes
+    share = max(1, round(total / processes))
+    if total % processes == 0 or size > share:  # batch_size is the most that one pass takes
+        size = max(n for n in range(1, min(size, share) + 1) if share % n == 0)
     return BatchPlan(size, max(1, round(total / (size * processes))), processes)

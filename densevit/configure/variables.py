@@ -1,0 +1,132 @@
+"""Makes a change of a top-level variable, such as `crop_size`, reach the values that a base copied from it.
+
+A copy is known by its value alone, so this also serves a config that has no file behind it.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+from densevit.configure.keys import TOP_LEVEL, nearest
+from densevit.configure.merging import ABSENT, Location, difference, dotted, find, in_turn, merged, nested
+from densevit.configure.overrides import SPLITS, datasets_in, move_data
+from densevit.configure.parts import class_heads
+from densevit.errors import UserError, unknown_name
+
+Values = dict[str, Any]
+
+_TWINS = {"val_dataloader": "test_dataloader", "val_evaluator": "test_evaluator"}
+# These take effect even in a config that has no such variable.
+KNOWN = ("data_root", "metainfo", "num_classes")
+# Using one of these in one place does not leave the other places to the old value.
+_EVERYWHERE = ("data_root", "metainfo", "crop_size")
+# Whoever sets one of these means it to take effect. Any other name may be a helper, or for a custom hook.
+_SETTINGS = (
+    *("crop_size", "train_pipeline", "val_pipeline", "test_pipeline", "classes", "backend_args", "norm_cfg"),
+    *("batch_size", "num_workers", "optimizer", "lr", "max_iters", "max_epochs", "val_interval"),
+)
+
+
+def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
+    """`own` merged into `base`, whose copies of a changed variable follow it. What `own` sets, stays.
+
+    `edited` is a copy of `base` that code has made assignments to. They count as part of `own`.
+    """
+    if edited is not None:
+        base = {name: value for name, value in base.items() if name in edited}
+        own = in_turn(difference(base, edited), own)
+    plain = merged(base, own)
+    if not base:
+        return plain
+    values = deepcopy(base)
+    changed = [name for name in own if _bare(plain[name]) != _bare(base.get(name, ABSENT))]
+    for name in sorted(changed, key=lambda name: len(repr(base.get(name)))):  # a part before its whole
+        if name in _EVERYWHERE or not (name in TOP_LEVEL or _is_used(name, plain, base)):
+            is_copied = _spread(name, merged(values.get(name, ABSENT), own[name]), base, values)
+            if not is_copied and not _is_used(name, plain, base):
+                _refuse_idle(name, own, base)
+    resolved = merged(values, own)
+    for val, test in _TWINS.items():
+        if own.get(val) and test not in own and val in base and _bare(base[val]) == _bare(base.get(test)):
+            resolved[test] = deepcopy(resolved[val])
+    return resolved
+
+
+def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
+    """Puts `new` in `values` wherever `base` had the variable's value, and says if there was such a place."""
+    if isinstance(base.get(name), tuple) and isinstance(new, list):  # as an option gives it
+        new = tuple(new)
+    if name == "data_root":
+        move_data(values, new, base.get(name))
+        return True
+    if name == "metainfo":
+        loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
+        places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
+    elif name == "num_classes" and name not in base:
+        places = [(head, name) for head in class_heads(values.get("model") or {})]
+    else:
+        places = [(find(values, at[:-1]), at[-1]) for at in _copies(name, base)]
+    for holder, key in places:
+        if isinstance(holder, dict | list):
+            holder[key] = deepcopy(new)
+    return bool(places)
+
+
+def _copies(name: str, base: Values) -> list[Location]:
+    if name not in base:
+        return []
+    old = _bare(base[name])
+    rivals = [
+        other for other in base if other != name and other not in TOP_LEVEL and _bare(base[other]) == old
+    ]
+    equal = [
+        at
+        for at, value in nested(base, name)
+        if _bare(value) == old and _in_scope(name, at)
+        if is_named(name, at[-1]) or not any(is_named(other, at[-1]) for other in rivals)
+    ]
+    if isinstance(old, str | list | dict) and old:
+        return equal
+    named = [at for at in equal if is_named(name, at[-1])]  # numbers are also equal by chance
+    if named and old not in (None, 0, 1) and (doubtful := [at for at in equal if at not in named]):
+        raise UserError(
+            f"Cannot tell whether {dotted(doubtful[0])}, which is also {old}, should follow {name}. "
+            f"Set {dotted(named[0])} and whatever else should change."
+        )
+    return named
+
+
+def _refuse_idle(name: str, own: Values, base: Values) -> None:
+    if any(at[-1] == name for at, _ in nested(own, name)):  # it went into another value
+        return
+    if name not in base and nearest(name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]], 0.88) not in (None, name):
+        raise unknown_name("config key", name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]])
+    if name in _SETTINGS:
+        paths = [at for at, _ in nested(base, name) if at[0] in TOP_LEVEL and _in_scope(name, at)]
+        meant = [at for at in paths if at[-1] == name] or [at for at in paths if is_named(name, at[-1])]
+        example = f", such as {dotted(min(meant, key=len))}" if meant else ""
+        raise UserError(f"Nothing in the config reads {name}. Set it where it is needed{example}.")
+
+
+def is_named(variable: str, key: Any) -> bool:
+    """Whether a key is named after a variable, as `pipeline` after `train_pipeline`."""
+    return f"_{variable}".endswith(f"_{key}") or f"_{key}".endswith(f"_{variable}")
+
+
+def _in_scope(name: str, location: Location) -> bool:
+    """A training pipeline is no copy of the test pipeline, even where they are equal."""
+    if not name.endswith("_pipeline"):
+        return True
+    return name.startswith("train_") == location[0].startswith("train_") or not name.startswith(SPLITS)
+
+
+def _is_used(name: str, plain: Values, base: Values) -> bool:
+    """Whether the change has put the variable's value in some other place too."""
+    new = _bare(plain[name])
+    return any(_bare(value) == new != _bare(find(base, at)) for at, value in nested(plain, name))
+
+
+def _bare(value: Any) -> Any:
+    """A value for comparing: without mmengine's marks, and with lists for tuples."""
+    if isinstance(value, dict):
+        return {key: _bare(item) for key, item in value.items() if key not in ("_scope_", "_delete_")}
+    return [_bare(item) for item in value] if isinstance(value, list | tuple) else value
