@@ -22,7 +22,7 @@ from densevit.analysis.loading import split_model
 from densevit.benchmark.speed.catalogue import select
 from densevit.cli import build_parser
 from densevit.configure import loading
-from densevit.configure.loading import find_config, load_config
+from densevit.configure.loading import find_config, is_model_file, load_config
 from densevit.models.backbones import catalogue
 from densevit.registry import MODELS
 
@@ -42,7 +42,11 @@ def test_commands_parse_and_name_what_exists(page, monkeypatch):
         configs += [args["against"]] if words[0] == "benchmark" else []
         configs += [split_model(model)[0] for model in args.get("models", []) if not model.startswith("hf:")]
         for name in set(configs) - {None} - written:
-            assert (words[0] in ("export", "analyze") and name in catalogue()) or find_config(name)
+            assert (
+                (words[0] in ("export", "analyze") and name in catalogue())
+                or is_model_file(name)
+                or find_config(name)
+            )
         assert args.get("backbone") in (None, *catalogue())
         assert not args.get("rows") or select(args["rows"])
         if words[0] == "init":
@@ -117,6 +121,10 @@ class StandIns:
 
     def training(self):
         self.configs["mpvit_upernet_ade20k"] = segmentation_config(self.folder)
+
+    def python(self):
+        self.training()
+        (self.folder / "data").rename("my_folder")
 
     def own_data(self):
         write_coco("pets", coco(), "result.json", "images")

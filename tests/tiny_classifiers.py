@@ -8,7 +8,7 @@ from comparing import assert_same_function
 from PIL import Image
 from tiny_backbones import FAMILIES, TINY
 
-from densevit.checkpoints.filling import fit
+from densevit.checkpoints.filling import match_state
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import set_data_root
 from densevit.configure.writing import write_config
@@ -63,6 +63,6 @@ def classifier_config(path, data, backbone, epochs=2, batch=8, augment=True, **m
 def assert_same_classifier(ours, peer, state=None, size=(32, 32), run_peer=None):
     """Loads the peer's weights, or `state`, and compares logits and all gradients."""
     parts = torch.nn.ModuleDict(dict(ours.named_children()))
-    parts.convert_weights = lambda state: fit(ours, state).given
+    parts.convert_weights = lambda state: match_state(ours, state).given
     ours.load_state_dict(parts.convert_weights(state or peer.state_dict()))
     assert_same_function(parts, peer, size, run_peer, ours)

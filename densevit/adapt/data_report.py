@@ -1,6 +1,8 @@
 """What `densevit check` prints and writes."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mmengine import Config
 
@@ -15,7 +17,17 @@ from densevit.tasks.base import Split
 _MOST_PRINTED = 10
 
 
-def report_data(config: Config, folder: Path) -> None:
+@dataclass(frozen=True)
+class DataSummary:
+    """`splits` has each split's number of "images", and its "counts" of objects or pixels by class name."""
+
+    classes: tuple[str, ...]
+    splits: dict[str, dict[str, Any]]
+    notes: list[str]
+    samples: Path
+
+
+def report_data(config: Config, folder: Path) -> DataSummary:
     """Raises `UserError` at the end if the data has faults."""
     names = ["train", "val"]
     if datasets_in(config.get("test_dataloader")) != datasets_in(config.get("val_dataloader")):
@@ -54,6 +66,12 @@ def report_data(config: Config, folder: Path) -> None:
         f"No faults. {sheet} shows samples as the model sees them."
         + (f" {listed} lists every note." if everything else "")
     )
+    classes, totals = splits[0].dataset.classes, {}
+    for name in dict.fromkeys(split.name for split in splits):  # a split may join several data sets
+        surveys = [split.survey for split in splits if split.name == name]
+        counts = {kind: sum(s.amounts[label] for s in surveys) for label, kind in enumerate(classes)}
+        totals[name] = dict(images=sum(len(survey.samples) for survey in surveys), counts=counts)
+    return DataSummary(tuple(classes), totals, describe(findings.notes), sheet)
 
 
 def _class_table(splits: list[Split]) -> str:

@@ -12,37 +12,38 @@ from mmengine.dataset import BaseDataset
 
 from densevit.adapt.checks import check_config
 from densevit.analysis.subject import Subject, build_dataset
-from densevit.checkpoints.filling import load_model
+from densevit.checkpoints.filling import load_backbone
 from densevit.checkpoints.format import check_classes
 from densevit.checkpoints.normalisation import adopt_normalisation
-from densevit.checkpoints.reading import locate, mirrored, read_checkpoint
-from densevit.configure.loading import load_config, shipped_configs
-from densevit.configure.overrides import set_data_root
+from densevit.checkpoints.reading import mirrored
+from densevit.configure.loading import shipped_configs
 from densevit.data.discovery.mask_layout import find_mask_splits
 from densevit.data.images import list_images
 from densevit.engine.hardware.device import to_device
-from densevit.engine.runner import building
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
-from densevit.models.build import build_model, scope_of
+from densevit.models.build import build_model, building
 from densevit.tasks.classification.class_data import use_class_folders
+from densevit.trained import ModelFile, load_trained, open_model
 
 TIMM = "hf:timm/"
 RECIPE = "deit_small_imagenet"  # lends a model without a config its pipelines, loss and weight decay
-FORMS = f"A MODEL is CONFIG=WEIGHTS, BACKBONE=WEIGHTS, BACKBONE (with its published weights) or {TIMM}NAME."
+FORMS = f"A MODEL is a model's file, CONFIG=WEIGHTS, BACKBONE=WEIGHTS, BACKBONE or {TIMM}NAME."
 
 
 def split_model(text: str) -> tuple[str, str]:
-    """The name and the weights. Paths may hold = too."""
+    """The name and the weights, which are the same for a model that says what it is. Paths may hold = too."""
     name, separator, weights = text.partition(".py=" if ".py=" in text else "=")
     name += separator.removesuffix("=")
-    if weights or name.startswith(TIMM):
-        return name, weights or name
+    if weights and not Path(text).is_file():
+        return name, weights
     if name in catalogue():
         family, arch = catalogue()[name]
         if arch not in family.imagenet:
             raise UserError(f"{name} has no published weights. Write {name}=WEIGHTS.")
         return name, mirrored(family.imagenet[arch].source)
+    if Path(text).suffix not in ("", ".py") or text.startswith("hf:"):
+        return text, text
     if name in shipped_configs() or name.endswith(".py"):
         raise UserError(f"The config {name} needs its weights. Write {name}=WEIGHTS, with no spaces.")
     raise UserError(f"{unknown_name('model', name, catalogue())}\n{FORMS}")
@@ -60,34 +61,37 @@ def load_subject(
     bare = name in catalogue() or name.startswith(TIMM)
     if bare and not data_root:
         raise UserError(f"{name} has no config to name its data. Give a folder of images with --data-root.")
-    if not bare and not name.endswith(".py") and name not in shipped_configs() and not Path(name).is_file():
+    if not (
+        bare or name == weights or name.endswith(".py") or name in shipped_configs() or Path(name).is_file()
+    ):
         raise unknown_name("config or backbone", name, [*shipped_configs(), *catalogue()])
-    config = load_config(RECIPE if bare else name, None if bare else options)
-    if root := data_root or (options or {}).get("data_root"):
-        set_data_root(config, root)
-    with scope_of(config):
-        if bare:
-            model, test_set, unscored = _bare(name, weights, config, options or {})
-        else:
-            model, test_set, unscored = *_configured(weights, config), None
+    if bare:
+        config, file = open_model(RECIPE, weights, data_root=data_root)
+        model, test_set, unscored = _bare(name, file, config, options or {})
+    else:
+        config, file = open_model(
+            None if name == weights else name, weights, options, data_root, with_data=True
+        )
+        (model, test_set), unscored = _configured(file, config), None
     model = to_device(model, torch.device(device)).eval()
     return Subject(text, config, weights, model, test_set, unscored, **sampling)
 
 
-def _configured(weights: str, config: Config) -> tuple[Any, Any]:
+def _configured(file: ModelFile, config: Config) -> tuple[Any, Any]:
     for part in ("dataloader", "evaluator"):
         config[f"test_{part}"] = config.get(f"test_{part}") or config.get(f"val_{part}")
     if not config.test_dataloader:
         raise UserError("The config has no test_dataloader. Use a whole config, not one of its bases.")
     check_config(config, ["test"])
     test_set = build_dataset(config, config.test_dataloader.dataset)
-    with building("model"):
-        model = build_model(config)
-    check_classes(load_model(model, weights), weights, test_set.metainfo.get("classes"))
-    return model, test_set
+    trained = load_trained(config, file)
+    check_classes(trained.meta, file, test_set.metainfo.get("classes"))
+    return trained.model, test_set
 
 
-def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -> tuple[Any, Any, str | None]:
+def _bare(
+    name: str, file: ModelFile, config: Config, options: Mapping[str, Any]
+) -> tuple[Any, Any, str | None]:
     """A classifier. Features need neither its head nor labels, so it may do without them."""
     unlabelled = _use_folder(config)
     classes = None if unlabelled else build_dataset(config, config.test_dataloader.dataset).classes
@@ -97,10 +101,7 @@ def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -
     config.merge_from_dict(dict(options))
     root, test = Path(config.data_root), config.test_dataloader.dataset
     test_set = _Images(root, test.pipeline) if unlabelled else build_dataset(config, test)
-    locate(weights)  # a missing file is no missing head
-    with building("model"):
-        model = build_model(config)
-    unscored = _fill(model, name, weights, classes)
+    model, unscored = _classifier(config, name, file, classes)
     if unlabelled or unscored:
         with suppress(UserError):  # in a segmentation set, masks must not pass for images
             splits = find_mask_splits(root, [])
@@ -111,23 +112,32 @@ def _bare(name: str, weights: str, config: Config, options: Mapping[str, Any]) -
     return model, test_set, unlabelled or unscored
 
 
-def _fill(model: Any, name: str, weights: str, classes: Sequence[str] | None) -> str | None:
-    """Loads the weights. Returns why they do not classify these classes, if they do not."""
+def _classifier(
+    config: Config, name: str, file: ModelFile, classes: Sequence[str] | None
+) -> tuple[Any, str | None]:
+    """The model, and why it does not classify these classes, if it does not."""
+    checkpoint = file.checkpoint  # a missing file is no missing head
     try:
-        checkpoint = load_model(model, weights)
+        trained = load_trained(config, file)
     except UserError:
         if name.startswith(TIMM):
             raise
-        model.backbone = create_backbone(name, weights)
-        adopt_normalisation(model, weights, read_checkpoint(weights))
-        return f"The weights hold no classifier for the data's {model.num_classes} classes."
-    if classes and model.num_classes != len(classes):
-        return f"The model has {model.num_classes} classes, and the data {len(classes)}."
+        with building("model"):
+            model = build_model(config)
+        model.backbone = create_backbone(name)
+        load_backbone(model.backbone, file, checkpoint)
+        adopt_normalisation(model, file, checkpoint)
+        return model, f"The weights hold no classifier for the data's {model.num_classes} classes."
+    if classes and trained.model.num_classes != len(classes):
+        return (
+            trained.model,
+            f"The model has {trained.model.num_classes} classes, and the data {len(classes)}.",
+        )
     try:
-        check_classes(checkpoint, weights, classes)
+        check_classes(trained.meta, file, classes)
     except UserError as error:
-        return str(error)
-    return None
+        return trained.model, str(error)
+    return trained.model, None
 
 
 def _use_folder(config: Config) -> str | None:

@@ -22,9 +22,8 @@ from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.console import Progress
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.logs import muted
-from densevit.engine.runner import building
 from densevit.errors import UserError
-from densevit.models.build import scope_of
+from densevit.models.build import building, scope_of
 from densevit.tasks import task_of
 
 

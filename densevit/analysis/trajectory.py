@@ -10,7 +10,7 @@ from torch import nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result, squared_norm
-from densevit.checkpoints.filling import fit
+from densevit.checkpoints.filling import match_state
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
 from densevit.console import Progress
 
@@ -54,7 +54,7 @@ def checkpoints_beside(weights: Source) -> list[Path]:
 def _parameters(model: nn.Module, source: Source) -> State:
     checkpoint = read_checkpoint(source)
     # EMAHook saves the average as the model, and the optimiser's own weights under this key.
-    found = fit(model, weights_in(checkpoint.get("ema_state_dict", checkpoint)))
+    found = match_state(model, weights_in(checkpoint.get("ema_state_dict", checkpoint)))
     if fault := found.fault():
         raise NotApplicable(f"The weights in {source} do not fit: {fault}.")
     return {name: found.given[name] for name, _ in model.named_parameters() if name in found.given}

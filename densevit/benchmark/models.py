@@ -10,7 +10,7 @@ from mmengine.model import BaseModel
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from densevit.checkpoints.filling import fit
+from densevit.checkpoints.filling import match_state
 from densevit.configure.overrides import dicts_in, set_pretrained
 from densevit.models.build import build_model
 from densevit.tasks import task_of
@@ -38,7 +38,7 @@ def random_model(config: Config, size: Size) -> BaseModel:
 
 def share_weights(ours: nn.Module, peer: nn.Module) -> bool:
     """Gives our model the peer's weights, if they fit."""
-    result = fit(ours, peer.state_dict())
+    result = match_state(ours, peer.state_dict())
     if result.fault():
         return False
     ours.load_state_dict(result.state())

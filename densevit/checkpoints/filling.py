@@ -5,10 +5,11 @@ into its own and leaves its own alone, and `may_stay_new(key)`, for tensors that
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from densevit.checkpoints.normalisation import adopt_normalisation
@@ -16,9 +17,11 @@ from densevit.checkpoints.reading import Source, State, read_checkpoint, weights
 from densevit.console import say
 from densevit.errors import UserError
 
+Checkpoint = Mapping[str, Any]
+
 
 @dataclass
-class Fit:
+class StateMatch:
     """How the tensors of a file, once converted, fit a module."""
 
     own: State
@@ -26,11 +29,11 @@ class Fit:
     optional: set[str]
 
     @property
-    def filled(self) -> list[str]:
+    def matched(self) -> list[str]:
         return [key for key in self.own if key in self.given and self.given[key].shape == self.own[key].shape]
 
     @property
-    def misshapen(self) -> list[str]:
+    def mismatched(self) -> list[str]:
         return [key for key in self.own if key in self.given and self.given[key].shape != self.own[key].shape]
 
     @property
@@ -38,24 +41,24 @@ class Fit:
         return [key for key in self.own if key not in self.given and key not in self.optional]
 
     @property
-    def unused(self) -> list[str]:
+    def unexpected(self) -> list[str]:
         return [key for key in self.given if key not in self.own]
 
     @property
-    def deeper(self) -> list[str]:
+    def extra_blocks(self) -> list[str]:
         """Unused layers that differ from one of ours only by an index: blocks of a deeper model."""
         patterns = {without_indices(key) for key, value in self.own.items() if value.ndim > 1}
-        return [key for key in self.unused if without_indices(key) in patterns]
+        return [key for key in self.unexpected if without_indices(key) in patterns]
 
     def state(self) -> State:
         """A complete state dict: the file's tensors where they fit, and the module's own elsewhere."""
-        return self.own | {key: self.given[key] for key in self.filled}
+        return self.own | {key: self.given[key] for key in self.matched}
 
     def fault(self, may_differ: Iterable[str] = ()) -> str | None:
         """Why the file cannot stand for the module, if it cannot."""
-        if not self.filled:
+        if not self.matched:
             return f"none of the {len(self.own)} tensors is there, so they belong to another model"
-        if wrong := [key for key in self.misshapen if key not in may_differ]:
+        if wrong := [key for key in self.mismatched if key not in may_differ]:
             key = wrong[0]
             return (
                 f"they are for another size of the model: {len(wrong)} tensors differ in shape, such as "
@@ -66,12 +69,12 @@ class Fit:
                 f"{len(missing)} of {len(self.own)} tensors would stay unfilled, such as {missing[0]}, "
                 "so they are incomplete or for another size of the model"
             )
-        if deeper := self.deeper:
+        if deeper := self.extra_blocks:
             return f"they are for another size of the model, with more blocks, such as {deeper[0]}"
         return None
 
 
-def fit(module: nn.Module, state: State) -> Fit:
+def match_state(module: nn.Module, state: State) -> StateMatch:
     """Converts `state`, with the converters of the module and of those inside it, and compares."""
     own = module.state_dict()
     optional = {key for key in own if key.endswith("num_batches_tracked")}
@@ -82,60 +85,70 @@ def fit(module: nn.Module, state: State) -> Fit:
             state = {key: value for key, value in state.items() if not key.startswith(prefix)} | converted
         if may_stay_new := getattr(part, "may_stay_new", None):
             optional |= {prefix + key for key in under(own, prefix) if may_stay_new(key)}
-    return Fit(own, state, optional)
+    return StateMatch(own, state, optional)
 
 
 def under(state: State, prefix: str) -> State:
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
-def load_backbone(backbone: nn.Module, source: Source) -> None:
+def load_backbone(backbone: nn.Module, source: Source, checkpoint: Checkpoint | None = None) -> None:
     """Fills a backbone from a file that holds it under any prefix, such as a classifier or a detector."""
-    _fill_backbone(backbone, weights_in(read_checkpoint(source)), source)
+    state = weights_in(checkpoint or read_checkpoint(source))
+    matches = [match_state(backbone, under(state, prefix)) for prefix in _backbone_prefixes(backbone, state)]
+    result = max(matches, key=lambda candidate: (len(candidate.matched), len(candidate.mismatched)))
+    name = type(backbone).__name__
+    if fault := result.fault():
+        raise UserError(f"The weights in {source} do not fit {name}: {fault}. Check the file and `arch`.")
+    _apply(backbone, result, source, name)
 
 
-def load_model(model: nn.Module, source: Source) -> dict[str, Any]:
-    """Fills every tensor of a model, for testing and prediction. Returns the checkpoint."""
-    checkpoint = read_checkpoint(source)
-    result = fit(model, weights_in(checkpoint))
+def load_model(model: nn.Module, source: Source, checkpoint: Checkpoint | None = None) -> None:
+    """Fills every tensor that prediction uses. An auxiliary head that the file lacks is removed."""
+    checkpoint = checkpoint or read_checkpoint(source)
+    result = match_state(model, weights_in(checkpoint))
+    if _auxiliary_keys(result.own) and not _auxiliary_keys(result.given):
+        model.auxiliary_head = None  # type: ignore[assignment]
+        result.own = model.state_dict()
     if fault := result.fault():
         raise UserError(
             f"The weights in {source} do not fit: {fault}. Use the config they were trained with."
         )
     _apply(model, result, source, "the model")
     adopt_normalisation(model, source, checkpoint)
-    return checkpoint
 
 
 def load_start(model: nn.Module, source: Source) -> None:
     """Starts training from a file: a whole model, perhaps for other classes, or else its backbone alone."""
     checkpoint = read_checkpoint(source)
     adopt_normalisation(model, source, checkpoint)
-    state = weights_in(checkpoint)
-    result = fit(model, state)
+    result = match_state(model, weights_in(checkpoint))
     # Class layers, and no others, differ only in their number of outputs.
     class_layers = [
         key
-        for key in result.misshapen
+        for key in result.mismatched
         if not key.startswith("backbone.") and result.given[key].shape[1:] == result.own[key].shape[1:]
     ]
+    auxiliary = _auxiliary_keys(result.own)
+    if new_head := not auxiliary <= {*result.matched, *class_layers, *result.optional}:
+        result.given = {key: result.given[key] for key in result.given.keys() - _auxiliary_keys(result.given)}
+        result.optional |= auxiliary
+        class_layers = [key for key in class_layers if key not in auxiliary]
     if result.fault(may_differ=class_layers):
-        _fill_backbone(model.get_submodule("backbone"), state, source)
+        load_backbone(model.get_submodule("backbone"), source, checkpoint)
         say("The file does not hold the rest of this model, which starts new.")
         return
     _apply(model, result, source, "the model")
+    if new_head:
+        say("The file does not hold this auxiliary head, which starts new.")
     if class_layers:
         layers = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in class_layers))
         say(f"The file is for other classes, so only the class layers are new: {layers}.")
 
 
-def _fill_backbone(backbone: nn.Module, state: State, source: Source) -> None:
-    fits = [fit(backbone, under(state, prefix)) for prefix in _backbone_prefixes(backbone, state)]
-    result = max(fits, key=lambda candidate: (len(candidate.filled), len(candidate.misshapen)))
-    name = type(backbone).__name__
-    if fault := result.fault():
-        raise UserError(f"The weights in {source} do not fit {name}: {fault}. Check the file and `arch`.")
-    _apply(backbone, result, source, name)
+def _auxiliary_keys(state: State) -> set[str]:
+    """Those of mmseg's second head, which only training uses and which deployed files often lack."""
+    return {key for key in state if key.startswith("auxiliary_head.")}
 
 
 def _backbone_prefixes(backbone: nn.Module, state: State) -> list[str]:
@@ -150,12 +163,18 @@ def _backbone_prefixes(backbone: nn.Module, state: State) -> list[str]:
     return list(dict.fromkeys(["", *prefixes]))
 
 
-def _apply(module: nn.Module, result: Fit, source: Source, name: str) -> None:
+def _apply(module: nn.Module, result: StateMatch, source: Source, name: str) -> None:
+    for key in result.matched:  # a sum is quicker than a test of each value
+        if not result.given[key].sum(dtype=torch.float32).isfinite() and not key.endswith("_mask"):
+            raise UserError(
+                f"{source} holds NaN or infinite weights, such as {key}: its training diverged. "
+                "Use an earlier checkpoint."
+            )
     module.load_state_dict(result.state())
-    filled = len(result.filled)
+    filled = len(result.matched)
     say(
         f"Loaded {filled} tensors of {name} from {source} "
-        f"({len(result.own) - filled} new, {len(result.unused)} in the file unused)."
+        f"({len(result.own) - filled} new, {len(result.unexpected)} in the file unused)."
     )
 
 

@@ -80,16 +80,15 @@ def check_resumable(checkpoint: Mapping[str, Any], source: Source) -> None:
         raise UserError(f"{source} has format {version}, from a newer densevit. Upgrade to resume it.")
 
 
-def class_names(checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
-    """The classes that the weights were trained on, if the file says."""
-    meta = checkpoint.get("meta") or {}
+def class_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
+    """The classes that the weights were trained on, if a checkpoint's `meta` says."""
     described = meta.get("dataset_meta") or {}
     return described.get("classes") or described.get("CLASSES") or meta.get("CLASSES")
 
 
-def check_classes(checkpoint: Mapping[str, Any], source: Source, classes: Sequence[str] | None) -> None:
+def check_classes(meta: Mapping[str, Any], source: Source, classes: Sequence[str] | None) -> None:
     """Refuses weights whose labels mean other classes than the data's. Case and punctuation may differ."""
-    trained = class_names(checkpoint)
+    trained = class_names(meta)
     if not trained or not classes:
         return
     for label, names in enumerate(zip_longest(trained, classes)):

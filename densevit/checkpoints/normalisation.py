@@ -1,9 +1,6 @@
 """Weights work only on pixels normalised as in their training, so a model takes that over with them."""
 
-import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,58 +8,88 @@ from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
 from densevit.checkpoints.reading import Source
+from densevit.checkpoints.statements import meta_of, repository_file, stored_config
 from densevit.console import say
+from densevit.errors import UserError
 
-Normalisation = dict[str, list[float]]  # the "mean" and "std" of RGB pixels from 0 to 255
+# The "mean" and "std" of pixels from 0 to 255. They are in RGB order, unless there is a true "bgr".
+Normalisation = dict[str, Any]
+_NONE = dict(mean=[0.0] * 3, std=[1.0] * 3)
 
 
 def normalisation_of(model: nn.Module) -> Normalisation | None:
     """What a checkpoint keeps as `meta["normalisation"]`."""
-    return next(map(_read, _rgb_preprocessors(model)), None)
+    return next((_read(part) for part in _preprocessors(model) if hasattr(part, "mean")), None)
 
 
 def adopt_normalisation(model: nn.Module, source: Source, checkpoint: Mapping[str, Any]) -> None:
-    """Gives the model the normalisation that our checkpoint, or a Hugging Face repository, states."""
-    stated = (checkpoint.get("meta") or {}).get("normalisation")
-    if not stated and str(source).startswith("hf:"):
-        stated = _from_hugging_face(str(source).removeprefix("hf:"))
-    if not stated:
-        return
-    for preprocessor in _rgb_preprocessors(model):
-        own, wanted = (
-            torch.tensor([values["mean"], values["std"]]) for values in (_read(preprocessor), stated)
-        )
-        if not torch.allclose(own, wanted, atol=0.01):
-            preprocessor.mean.copy_(wanted[0].view_as(preprocessor.mean))
-            preprocessor.std.copy_(wanted[1].view_as(preprocessor.std))
-            mean, std = ([round(value, 2) for value in stated[key]] for key in ("mean", "std"))
+    """Gives the model the normalisation that the weights state, if they do."""
+    if stated := _stated(checkpoint, source):
+        set_normalisation(model, source, stated)
+
+
+def set_normalisation(model: nn.Module, source: Source, stated: Normalisation) -> None:
+    """Refuses a model that is given the other channel order, or does not normalise."""
+    for preprocessor in _preprocessors(model):
+        own, wanted = _read(preprocessor), _as_tensor(stated, source)
+        if own.get("bgr", False) != bool(stated.get("bgr")):
+            order = "BGR" if stated.get("bgr") else "RGB"
+            raise UserError(
+                f"{source} was trained on {order} pixels, and this model is given the other order. Set "
+                f"model.data_preprocessor.bgr_to_rgb={order == 'RGB'}, or use other weights."
+            )
+        if not torch.allclose(_as_tensor(own, source), wanted, atol=0.01):
+            mean, std = ([round(value, 3) for value in row] for row in wanted.tolist())
+            if not hasattr(preprocessor, "mean"):  # a pipeline may normalise, which cannot be seen here
+                raise UserError(
+                    f"{source} was trained on normalised pixels, and this model does not normalise. Give "
+                    f"model.data_preprocessor mean={mean} and std={std}."
+                )
+            preprocessor.mean, preprocessor.std = wanted.view(2, 3, 1, 1).to(preprocessor.mean.device)
             say(f"Normalising by mean {mean} and std {std}, as {source} expects.")
 
 
+def reads_rgb(preprocessor: nn.Module) -> bool:
+    """mmdet's and mmseg's pipelines give BGR, which these switches make RGB. A classifier's give RGB."""
+    return all(getattr(preprocessor, name, True) for name in ("_channel_conversion", "channel_conversion"))
+
+
+def _stated(checkpoint: Mapping[str, Any], source: Source) -> Normalisation | None:
+    """From our checkpoint, from the config in a host's, or from a Hugging Face repository."""
+    if stated := meta_of(checkpoint).get("normalisation"):
+        return stated
+    if config := stored_config(checkpoint):
+        options = config["model"].get("data_preprocessor") or config.get("data_preprocessor")
+        if not isinstance(options, dict) or not options.get("mean"):  # its pipeline may have done it
+            return None
+        is_rgb = options.get("bgr_to_rgb") or options.get("rgb_to_bgr") or options.get("to_rgb")
+        is_bgr = bool(config.get("default_scope")) and not is_rgb
+        return dict(mean=options["mean"], std=options.get("std"), bgr=is_bgr)
+    found = repository_file(source, "config.json").get("pretrained_cfg")  # timm's
+    found = found or repository_file(source, "preprocessor_config.json")
+    mean, std = (found.get(key) or found.get(f"image_{key}") for key in ("mean", "std"))
+    return dict(mean=[255 * x for x in mean], std=[255 * x for x in std]) if mean and std else None
+
+
 def _read(preprocessor: Any) -> Normalisation:
-    return dict(mean=preprocessor.mean.flatten().tolist(), std=preprocessor.std.flatten().tolist())
+    own = {key: getattr(preprocessor, key).flatten().tolist() for key in _NONE if hasattr(preprocessor, key)}
+    own = {key: values * 3 if len(values) == 1 else values for key, values in own.items()}
+    return _NONE | own | ({} if reads_rgb(preprocessor) else dict(bgr=True))
 
 
-def _rgb_preprocessors(model: nn.Module) -> Iterator[Any]:
+def _as_tensor(stated: Any, source: Source) -> torch.Tensor:
+    try:
+        values = torch.tensor([stated["mean"], stated["std"]], dtype=torch.float32).expand(2, 3).clone()
+        if values.isfinite().all() and values[1].all():
+            return values
+    except (TypeError, ValueError, KeyError, RuntimeError):
+        pass
+    raise UserError(f"{source} states no usable mean and deviation for colour images. Use other weights.")
+
+
+def _preprocessors(model: nn.Module) -> Iterator[Any]:
+    """The innermost ones that take colour images."""
     for module in model.modules():
-        if isinstance(module, BaseDataPreprocessor) and getattr(module, "mean", torch.empty(0)).numel() == 3:
-            # mmdet's and mmseg's names for bgr_to_rgb. A classifier's samples are RGB already.
-            switches = (getattr(module, name, True) for name in ("_channel_conversion", "channel_conversion"))
-            if all(switches):
-                yield module
-
-
-def _from_hugging_face(repository: str) -> Normalisation | None:
-    from huggingface_hub import hf_hub_download
-
-    def read(file: str) -> dict[str, Any]:
-        return json.loads(Path(hf_hub_download(repository, file)).read_bytes())
-
-    with suppress(Exception):  # no such file or key, or no network; the hub's errors share no base class
-        if timm := read("config.json").get("pretrained_cfg"):
-            mean, std = timm["mean"], timm["std"]
-        else:
-            transformers = read("preprocessor_config.json")
-            mean, std = transformers["image_mean"], transformers["image_std"]
-        return dict(mean=[255 * value for value in mean], std=[255 * value for value in std])
-    return None
+        is_inner = not hasattr(module, "data_preprocessor") and type(module) is not BaseDataPreprocessor
+        if isinstance(module, BaseDataPreprocessor) and is_inner and len(_read(module)["mean"]) == 3:
+            yield module

@@ -1,7 +1,7 @@
 """The `densevit` command.
 
 Each public module here is one command: its docstring is the help, `add_arguments` declares its flags,
-and `run` does the work. Only `run` may import torch, so that `--help` answers at once. Where it
+and `run` calls the package. Only `run` may import torch, so that `--help` answers at once. Where it
 can, `run` reads the config before that, so that a slip in its name is reported at once too.
 """
 
@@ -28,12 +28,15 @@ def build_parser() -> argparse.ArgumentParser:
             summary = (module.__doc__ or "").partition("\n")[0]
             command = commands.add_parser(found.name, help=summary, description=module.__doc__)
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, parser=command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args, rest = build_parser().parse_known_args(argv)
+    if rest:  # argparse misses an optional positional argument that comes after a flag
+        args = args.parser.parse_intermixed_args(argv[1:])
     # The libraries' imports make a million objects that never become garbage. Full collections would search
     # them several times on the way, and again at the exit.
     gc.set_threshold(*gc.get_threshold()[:2], 300)

@@ -1,15 +1,14 @@
 """Flags that several commands share."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-    from mmengine import Config
 
 CONFIG_HELP = "a path, a shipped name such as mpvit_upernet_ade20k, or mmdet::... / mmseg::..."
 WEIGHTS_HELP = "a path, a URL or hf:OWNER/NAME"
+MODEL_HELP = f"a trained model's file, such as best.pth; or, before WEIGHTS, a config: {CONFIG_HELP}"
 
 
 class ConfigOptions(Action):
@@ -28,8 +27,16 @@ class ConfigOptions(Action):
 
 
 def add_config(parser: ArgumentParser) -> None:
-    """CONFIG, --data-root and --cfg-options, which `config_from` reads."""
     parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+
+
+def add_model(parser: ArgumentParser, more: str = "") -> None:
+    """A model's file alone, or a config and weights."""
+    parser.add_argument("config", metavar="MODEL", help=f"{MODEL_HELP}{more}")
+    parser.add_argument("weights", nargs="?", metavar="WEIGHTS", help=f"after a config: {WEIGHTS_HELP}")
+
+
+def add_data(parser: ArgumentParser) -> None:
     parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, in place of the config's")
     add_cfg_options(parser)
 
@@ -76,8 +83,8 @@ def add_acceleration(parser: ArgumentParser) -> None:
 
 
 def add_run(parser: ArgumentParser) -> None:
-    """What `train` and `test` have in common, which `run_config_from` reads."""
-    add_config(parser)
+    """What `train` and `test` have in common."""
+    add_data(parser)
     add_device(parser)
     add_acceleration(parser)
     parser.add_argument(
@@ -109,19 +116,6 @@ def prepare_device(args: Namespace) -> "torch.device":
     return device
 
 
-def config_from(args: Namespace) -> "Config":
-    from densevit.configure.loading import load_config
-    from densevit.configure.overrides import set_data_root
-
-    config = load_config(args.config, args.cfg_options)
-    if args.data_root:
-        set_data_root(config, args.data_root)
-    return config
-
-
-def run_config_from(args: Namespace) -> "Config":
-    config = config_from(args)
-    default = config.get("work_dir") or Path("work_dirs", Path(config.filename).stem)
-    config.work_dir = str(Path(args.work_dir or default).expanduser())
-    config.launcher = args.launcher
-    return config
+def arguments(args: Namespace) -> dict[str, Any]:
+    """What a command passes on to its function in `densevit.api`."""
+    return {name: value for name, value in vars(args).items() if name not in ("run", "parser", "local_rank")}

@@ -22,8 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "models",
         nargs="+",
         metavar="MODEL",
-        help="CONFIG=WEIGHTS, BACKBONE=WEIGHTS, a backbone such as swin_tiny with its published weights, "
-        "or hf:timm/NAME",
+        help="a trained model's file, CONFIG=WEIGHTS, BACKBONE=WEIGHTS, a backbone such as swin_tiny with "
+        "its published weights, or hf:timm/NAME",
     )
     add("--data-root", metavar="DIR", help="the data set's folder, in place of the configs'")
     add("--out", type=Path, required=True, metavar="DIR", help="a folder that holds no report yet")
@@ -61,9 +61,8 @@ def run(args: Namespace) -> None:
     from densevit.analysis.loading import load_subject, split_model
     from densevit.analysis.report import write_report
     from densevit.analysis.study import Study
-    from densevit.engine.logs import quiet_logger, warnings_logged
+    from densevit.engine.session import session
 
-    quiet_logger("densevit")
     models = list(dict.fromkeys(args.models))
     for model in models:  # a slip in the last one should not wait for the first one's download
         split_model(model)
@@ -75,7 +74,7 @@ def run(args: Namespace) -> None:
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Give another --out.") from error
 
-    with warnings_logged():
+    with session():
         sampling = dict(images=args.images, batch_size=args.batch_size, seed=args.seed)
         subjects = [
             load_subject(model, args.data_root, device, args.cfg_options, **sampling) for model in models

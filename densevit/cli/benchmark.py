@@ -9,8 +9,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from densevit import api
 from densevit.cli._measuring import add_measuring, make_folder, positive, setting_from
-from densevit.cli._options import CONFIG_HELP, WEIGHTS_HELP, add_cfg_options, config_from
+from densevit.cli._options import CONFIG_HELP, WEIGHTS_HELP, add_cfg_options
 from densevit.errors import UserError
 
 
@@ -38,7 +39,7 @@ def run(args: Namespace) -> None:
         )
     if args.data_root and not args.weights:
         raise UserError("--data-root is for scoring. Add --weights, or drop it.")
-    configs = [config_from(Namespace(**vars(args), config=name)) for name in args.configs]
+    configs = [api.configured(name, args.cfg_options, args.data_root) for name in args.configs]
     peer = load_config(args.against) if args.against else None
     size = tuple(args.size) if args.size else None
     setting = setting_from(args)

@@ -6,17 +6,22 @@ An image that cannot be read is reported and skipped, and the exit status is the
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from densevit.cli._options import WEIGHTS_HELP, add_config, add_device, config_from, prepare_device
+from densevit.cli._options import MODEL_HELP, add_data, add_device, prepare_device
 from densevit.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config(parser)
-    parser.add_argument("weights", metavar="WEIGHTS", help=WEIGHTS_HELP)
+    parser.add_argument("config", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
-        "images", nargs="+", metavar="IMAGE_OR_FOLDER", help="folders include their subfolders"
+        "images",
+        nargs="+",
+        metavar="IMAGE_OR_FOLDER",
+        help="folders include their subfolders; after a config, WEIGHTS come first",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    parser.add_argument(
+        "--out", type=Path, default="work_dirs/predictions", metavar="DIR", help="default: %(default)s"
+    )
+    add_data(parser)
     parser.add_argument(
         "--min-score",
         type=float,
@@ -40,20 +45,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if not 0 <= args.min_score <= 1:
         raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
-    config = config_from(args)
+
+    from densevit.configure.loading import is_model_file
+
+    weights, *images = [None, *args.images] if is_model_file(args.config) else args.images
+    if not images:
+        raise UserError(f"{args.config} is a config. Give its weights next, and then the images.")
     prepare_device(args)
 
-    from densevit.engine.logs import quiet_logger, warnings_logged
+    from densevit.engine.session import session
     from densevit.inference.folders import predict_files
     from densevit.inference.outputs import plan
     from densevit.inference.predictor import Predictor
+    from densevit.trained import open_model
 
     out = args.out.expanduser()
-    jobs = plan(args.images, out)
-    quiet_logger("densevit")
-    with warnings_logged():
+    jobs = plan(images, out)
+    with session():
+        model = open_model(args.config, weights, args.cfg_options, args.data_root)
         predictor = Predictor(
-            config, args.weights, args.device, args.precision, args.window, args.overlap, args.compile
+            *model, args.device, args.precision, args.window, args.overlap, args.compile, verbose=True
         )
         failures = predict_files(predictor, jobs, out, args.min_score)
     print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} images to {out}", flush=True)

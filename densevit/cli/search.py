@@ -6,10 +6,12 @@ the work folder. The same command continues a search that was stopped.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._options import add_run, prepare_device, run_config_from
+from densevit import api
+from densevit.cli._options import add_config, add_run, prepare_device
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
     add_run(parser)
 
 
@@ -17,7 +19,9 @@ def run(args: Namespace) -> None:
     from densevit.engine.layout_search import search_layout
     from densevit.ops import backend
 
-    config = run_config_from(args)
+    config = api.for_run(
+        api.configured(args.config, args.cfg_options, args.data_root), args.work_dir, args.launcher
+    )
     prepare_device(args)
     with backend.using(args.backend):
         search_layout(config, args.device, args.precision, args.compile)

@@ -6,10 +6,12 @@ and curves.png in the work folder. SIGTERM and Ctrl-C save first.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._options import WEIGHTS_HELP, add_run, prepare_device, run_config_from
+from densevit import api
+from densevit.cli._options import WEIGHTS_HELP, add_config, add_run, arguments, prepare_device
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
     add_run(parser)
     parser.add_argument(
         "--pretrained",
@@ -32,21 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from densevit.configure.overrides import add_tensorboard, set_pretrained
+    from densevit.configure.loading import find_config
 
-    config = run_config_from(args)
-    if args.pretrained:
-        set_pretrained(config, args.pretrained)
-    if args.resume:
-        config.resume = args.resume
-    if args.auto_scale_lr:
-        config.merge_from_dict({"auto_scale_lr.enable": True})
-    if args.tensorboard:
-        add_tensorboard(config)
+    find_config(args.config)
     prepare_device(args)
-
-    from densevit.engine.runs import train
-    from densevit.ops import backend
-
-    with backend.using(args.backend):
-        train(config, args.device, args.precision, args.compile)
+    api.train(**arguments(args))

@@ -16,6 +16,8 @@ from densevit.configure.merging import dotted, nested
 from densevit.configure.variables import KNOWN, inherit
 from densevit.errors import UserError, unknown_name
 
+_CONFIGS, _WEIGHTS = (".py", ".json", ".yaml", ".yml"), (".pth", ".pt", ".ckpt", ".safetensors", ".bin")
+
 
 def shipped_configs() -> dict[str, Path]:
     """The file of every shipped config, by name."""
@@ -23,6 +25,16 @@ def shipped_configs() -> dict[str, Path]:
     in_wheel = package / "configs"
     root = in_wheel if in_wheel.is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(root.rglob("*.py")) if "_base_" not in path.parts}
+
+
+def is_model_file(name: str | os.PathLike[str]) -> bool:
+    """Whether a command's first argument names weights. If it names no config either, that is an error."""
+    path = Path(name).expanduser()
+    is_remote = os.fspath(name).startswith("hf:") or "://" in os.fspath(name)
+    if is_remote or path.suffix in _WEIGHTS or (path.is_file() and path.suffix not in _CONFIGS):
+        return True
+    find_config(name)
+    return False
 
 
 def find_config(name: str | os.PathLike[str]) -> Path:
@@ -38,7 +50,7 @@ def find_config(name: str | os.PathLike[str]) -> Path:
             raise unknown_name(f"{host} config", relative, known)
         return root / relative
     if Path(name).is_file():
-        if Path(name).suffix not in (".py", ".json", ".yaml", ".yml"):
+        if Path(name).suffix not in _CONFIGS:
             raise UserError(
                 f"{name} is not a config file. The config comes first, before weights and images."
             )

@@ -4,7 +4,7 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.configure.overrides import dicts_in
+from densevit.configure.overrides import datasets_in, dicts_in
 
 
 def class_heads(model: dict[str, Any]) -> list[dict[str, Any]]:
@@ -13,6 +13,11 @@ def class_heads(model: dict[str, Any]) -> list[dict[str, Any]]:
     others += [part.get("semantic_head") for part in dicts_in(model)]
     skipped = {id(part) for part in dicts_in(others)}
     return [part for part in dicts_in(model) if "num_classes" in part and id(part) not in skipped]
+
+
+def test_set_of(config: Config | dict[str, Any]) -> dict[str, Any]:
+    """The options of the data set whose pipeline prepares images for prediction. Empty if there is none."""
+    return next(iter(datasets_in(config.get("test_dataloader") or config.get("val_dataloader"))), {})
 
 
 def replace_steps(config: Config, **types: str) -> None:

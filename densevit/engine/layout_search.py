@@ -13,6 +13,7 @@ from densevit.configure.writing import config_text
 from densevit.console import say
 from densevit.engine import runs
 from densevit.engine.hardware.distributed import find_launcher, process_group
+from densevit.engine.session import session
 from densevit.errors import UserError
 from densevit.models.backbones.alternet import AlterNet
 from densevit.tasks import task_of
@@ -59,10 +60,13 @@ def search_layout(config: Config, *run_options: str) -> Layout:
         return record["top1"][name]
 
     options = (config.get("env_cfg") or {}).get("dist_cfg", {})
-    with process_group(config.get("launcher") or find_launcher(), (*run_options, "auto")[0], options):
+    with (
+        process_group(config.get("launcher") or find_launcher(), (*run_options, "auto")[0], options),
+        session(),
+    ):
         best = build_up([len(word) for word in words], score)
         _write_record(path, dict(record, best=best))
-    say(f"The best is model.backbone.layout={best}, trained in {path.with_name('-'.join(best))}")
+        say(f"The best is model.backbone.layout={best}, trained in {path.with_name('-'.join(best))}")
     return best
 
 

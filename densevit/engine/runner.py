@@ -1,9 +1,6 @@
 """mmengine's Runner on a chosen device, with a quiet console. Training and testing build on it."""
 
 import logging
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +13,7 @@ from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, re
 from torch import nn
 
 from densevit.configure.writing import config_text
-from densevit.console import log_to_file, warn
+from densevit.console import warn
 from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.compilation import compile_model
 from densevit.engine.evaluation import Evaluation
@@ -26,6 +23,7 @@ from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 from densevit.layers.sync_batch_norm import synchronise
+from densevit.models.build import building
 
 # The loops do the work of these default hooks, and read their settings.
 _REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
@@ -33,22 +31,14 @@ _IGNORED = ("activation_checkpointing", "compile", "efficient_conv_bn_eval", "ru
 _PASSED_ON = ("custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
 
 
-@contextmanager
-def building(part: str) -> Iterator[None]:
-    """What a constructor raises here comes from the config: a misspelt type or key, or a wrong value."""
-    try:
-        yield
-    except (AssertionError, KeyError, TypeError, ValueError, OSError, ImportError) as error:
-        log_to_file(traceback.format_exc())
-        raise UserError(f"Could not build the config's {part}: {type(error).__name__}: {error}") from error
-
-
 class Runner(mmengine.runner.Runner):
-    """Builds the model, hooks and logs. The process group, if any, must exist already."""
+    """Builds hooks, logs and, unless given one, the model. The process group, if any, must exist already."""
 
     model: Any
 
-    def __init__(self, config: Config, device: torch.device, seed: int | None = None) -> None:
+    def __init__(
+        self, config: Config, device: torch.device, seed: int | None = None, model: nn.Module | None = None
+    ) -> None:
         self.device = device
         self.folder = WorkFolder(config.work_dir)
         # The Runner formats the config four times, and yapf takes a second for each.
@@ -60,7 +50,7 @@ class Runner(mmengine.runner.Runner):
         options = deepcopy(config)
         with building("hooks or other runtime settings"):
             super().__init__(
-                model=options.model,
+                model=options.model if model is None else model,
                 work_dir=config.work_dir,
                 default_hooks=dict(options.get("default_hooks") or {}, **_REPLACED_HOOKS),
                 launcher="pytorch" if torch.distributed.is_initialized() else "none",

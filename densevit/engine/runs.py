@@ -1,6 +1,7 @@
 """Training and testing, from a config that has a `work_dir` to the files left there."""
 
 import json
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from math import isfinite
@@ -14,20 +15,20 @@ from mmengine.model import BaseTTAModel
 
 from densevit.adapt.channels import check_channels
 from densevit.adapt.checks import check_config
-from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.format import check_classes, plain, replacing
 from densevit.checkpoints.reading import Source
 from densevit.console import say
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
-from densevit.engine.logs import quiet_logger, warnings_logged
 from densevit.engine.runner import Runner
+from densevit.engine.session import session
 from densevit.engine.training.history import scalars
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 from densevit.tasks import task_of
+from densevit.trained import load_trained
 
 
 def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "off") -> Path:
@@ -57,21 +58,22 @@ def test(
     """Returns the metrics, and writes them to metrics.json. A metric that has no value is None."""
     _require(config, "test_dataloader", "test_evaluator")
     with _session(config, device) as chosen:
-        notes = check_config(config, ["test"])
-        runner = Runner(config, chosen)
+        trained = load_trained(config, weights)
+        notes = check_config(trained.config, ["test"])
+        runner = Runner(trained.config, chosen, model=trained.model)
         for note in notes:
             say(note)
         model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
-        checkpoint = load_model(model, weights)
         precision = precision_for(model, config, precision, chosen, training=False)
         runner._test_loop = loop = runner.build_evaluation("test", precision)
-        check_classes(checkpoint, weights, loop.evaluator.dataset_meta.get("classes"))
-        del checkpoint
+        check_classes(trained.meta, weights, loop.evaluator.dataset_meta.get("classes"))
         runner.compile(model, compilation, varying_sizes=task_of(config).varying_sizes(False), training=False)
         metrics = {
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()
         }
+        if teacher := trained.meta.get("distilled_from"):
+            metrics["distilled_from"] = str(teacher)
         runner.visualizer.close()
         path = Path(config.work_dir, "metrics.json")
         if is_main_process():
@@ -92,13 +94,9 @@ def _require(config: Config, *keys: str) -> None:
 
 @contextmanager
 def _session(config: Config, device: str) -> Iterator[torch.device]:
-    """Joins the other processes, quietens the console, and rewords the failures that users can mend."""
+    """Joins the other processes, and rewords the failures that users can mend."""
     options = (config.get("env_cfg") or {}).get("dist_cfg", {})
-    with (
-        process_group(config.get("launcher") or find_launcher(), device, options) as chosen,
-        warnings_logged(),
-    ):
-        quiet_logger("densevit")
+    with process_group(config.get("launcher") or find_launcher(), device, options) as chosen, session():
         try:
             yield chosen
         except torch.OutOfMemoryError as error:
@@ -106,6 +104,10 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
                 "The GPU ran out of memory. Lower train_dataloader.batch_size, which keeps the total batch, "
                 "or set model.backbone.with_cp=True."
             ) from error
+        except SystemExit as stop:  # the loop has saved; SIGTERM goes on to end the process, as it asked
+            if stop.code == 128 + signal.SIGINT:
+                raise KeyboardInterrupt from None
+            raise
         except RuntimeError:
             check_channels(config)
             raise

@@ -1,12 +1,13 @@
 """Writes a network as ONNX, and only if ONNX Runtime reproduces torch's outputs."""
 
 import io
+import json
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -34,48 +35,69 @@ class Unfaithful(Exception):
 
 @dataclass(frozen=True)
 class Exported:
+    path: Path
+    outputs: Sequence[str]
     checked: Sequence[Shape]
     difference: float  # the largest, as a share of the output's largest value
     not_free: str | None = None  # why free sizes failed, if they did
 
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{height}x{width}" for _, height, width in self.checked)
+        takes = (
+            "any batch, height and width" if len(self.checked) > 1 else f"one image of fixed size, {sizes}"
+        )
+        lines = [
+            f"This model does not export with free sizes: {self.not_free}. --size chooses the fixed one.",
+            f"Wrote {self.path}. It takes {takes}, and gives {', '.join(self.outputs)}.",
+            f"ONNX Runtime is within {self.difference:.1e} of torch, relative to the largest value, "
+            f"at {sizes}.",
+        ]
+        return "\n".join(lines if self.not_free else lines[1:])
 
-def export(
-    network: Network, path: Path, metadata: Mapping[str, str], size: Sequence[int], fixed: bool = False
-) -> Exported:
-    """Batch, height and width are free. If that fails, or if `fixed`, the graph takes one image of `size`."""
+
+def write_onnx(network: Network, path: Path, size: Sequence[int] | None = None) -> Exported:
+    """Batch, height and width are free. If that fails, or with a `size`, the graph takes one size."""
     not_free = None
-    if not fixed:
+    if not size:
         try:
-            return Exported(FREE_SHAPES, _write(network, path, metadata, FREE_SHAPES))
+            return _write(network, path, FREE_SHAPES)
         except Unfaithful as error:
             not_free = str(error)
-    shapes = [(1, size[0], size[1])]
+    height, width = size or network.usual_size
     try:
-        return Exported(shapes, _write(network, path, metadata, shapes), not_free)
+        return replace(_write(network, path, [(1, height, width)]), not_free=not_free)
     except Unfaithful as error:
         raise UserError(f"This model cannot be exported, so nothing was written: {error}.") from error
 
 
-def _write(network: Network, path: Path, metadata: Mapping[str, str], shapes: Sequence[Shape]) -> float:
-    program = _trace(network, shapes[0], free=len(shapes) > 1)
-    program.model.metadata_props.update(metadata)
+def _write(network: Network, path: Path, shapes: Sequence[Shape]) -> Exported:
+    try:
+        with torch.no_grad():
+            expected = [network(_images(shape)) for shape in shapes]
+    except (UserError, RuntimeError) as error:
+        raise Unfaithful(f"the model does not take the size ({_first_line(error)})") from error
+    program = _trace(network, list(expected[0]), shapes[0], free=len(shapes) > 1)
+    program.model.metadata_props["input"] = "float32 RGB from 0 to 255, batch x 3 x height x width"
+    if network.classes:
+        program.model.metadata_props["classes"] = json.dumps(list(network.classes))
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
         draft = Path(folder, path.name)
         program.save(draft, external_data=False)  # above 2 GB, the weights still get a file of their own
-        difference = _check(network, draft, shapes)
+        difference = _check(draft, shapes, expected)
         for file in draft.parent.iterdir():
             file.replace(path.with_name(file.name))
-    return difference
+    return Exported(path, list(expected[0]), shapes, difference)
 
 
-def _trace(network: Network, shape: Shape, free: bool) -> torch.onnx.ONNXProgram:
+def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> torch.onnx.ONNXProgram:
     try:
         with backend.using("plain"), torch.no_grad(), _silence():
             program = torch.onnx.export(
                 network,
                 (_images(shape),),
                 input_names=["images"],
-                output_names=list(network.outputs),
+                output_names=outputs,
                 dynamic_shapes=({0: "batch", 2: "height", 3: "width"},) if free else None,
                 opset_version=OPSET,
                 verbose=False,
@@ -88,24 +110,20 @@ def _trace(network: Network, shape: Shape, free: bool) -> torch.onnx.ONNXProgram
     return program
 
 
-def _check(network: Network, path: Path, shapes: Sequence[Shape]) -> float:
+def _check(path: Path, shapes: Sequence[Shape], expected: Sequence[Mapping[str, Tensor]]) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
-    batches = [_images(shape) for shape in shapes]
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        results = [session.run(None, {"images": images.numpy()}) for images in batches]
+        results = [session.run(None, {"images": _images(shape).numpy()}) for shape in shapes]
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise Unfaithful(f"ONNX Runtime failed ({_first_line(error)})") from error
     differences = []
-    for images, outputs in zip(batches, results, strict=True):
-        with torch.no_grad():
-            expected = network(images)
-        for name, found, wanted in zip(network.outputs, outputs, expected, strict=True):
+    for (_, height, width), outputs, torchs in zip(shapes, results, expected, strict=True):
+        for found, (name, wanted) in zip(outputs, torchs.items(), strict=True):
             differences.append(_difference(found, wanted.numpy()))
             if not differences[-1] <= TOLERANCE:
-                height, width = images.shape[2:]
                 raise Unfaithful(f"at {height}x{width}, its output {name} differs from torch's")
     return max(differences)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from densevit.data.images import IMAGE_SUFFIXES, list_files
 from densevit.errors import UserError
@@ -43,6 +43,15 @@ def plan(sources: Sequence[str | os.PathLike[str]], out: Path) -> list[Job]:
     return jobs
 
 
+def images_in(folder: Path) -> list[Path]:
+    return list_files(folder, _SUFFIXES)
+
+
+def refuse_empty(sources: Sequence[Path]) -> NoReturn:
+    places, endings = ", ".join(map(str, sources)), ", ".join(sorted(IMAGE_SUFFIXES))
+    raise UserError(f"There is no image in {places}. Images end in {endings}.")
+
+
 def claim(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
@@ -70,15 +79,10 @@ def _gather(sources: list[Path], out: Path) -> list[Job]:
         if not source.exists():
             raise UserError(f"{source} does not exist. Give images, or folders of them.")
         is_folder = source.is_dir()
-        for path in list_files(source, _SUFFIXES) if is_folder else [source]:
+        for path in images_in(source) if is_folder else [source]:
             if not any(map(path.resolve().is_relative_to, written)):
                 name = (path.relative_to(source) if is_folder else Path(path.name)).with_suffix("")
                 jobs.setdefault(os.path.abspath(path), Job(path, name.as_posix()))
             elif path.is_symlink() or any(map(source.resolve().is_relative_to, written)):
                 raise UserError(f"{path} lies where the results go, and could be overwritten. Change --out.")
-    if not jobs:
-        raise UserError(
-            f"There is no image in {', '.join(map(str, sources))}. "
-            f"Images end in {', '.join(sorted(IMAGE_SUFFIXES))}."
-        )
-    return list(jobs.values())
+    return list(jobs.values()) or refuse_empty(sources)

@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -11,75 +13,75 @@ import numpy as np
 import torch
 from mmengine import Config
 from mmengine.dataset import Compose
-from mmengine.registry import DefaultScope
 from PIL import Image
 
-from densevit.checkpoints.filling import load_model
 from densevit.checkpoints.reading import Source
-from densevit.configure.loading import load_config
-from densevit.configure.overrides import datasets_in
+from densevit.configure.parts import test_set_of
+from densevit.console import quiet
 from densevit.data.inputs import Input, read_input
 from densevit.engine.compilation import compile_model
 from densevit.engine.hardware.device import autocast, choose_device, to_device
 from densevit.engine.hardware.precision import precision_for
-from densevit.engine.runner import building
 from densevit.errors import UserError
-from densevit.inference.naming import count_classes, find_naming
-from densevit.models.build import build_model
+from densevit.inference.outputs import images_in, refuse_empty
+from densevit.models.build import building, scope_of
 from densevit.tasks import task_of
+from densevit.trained import load_trained, open_model
 
 SMALLEST_WINDOW = 32
-_WITHOUT_CLASSES = ("DepthEstimator", "RPN")
 _IMAGE_LOADERS = ("LoadImage", "LoadImageFromFile")
 
 
 class Predictor:
-    """Gives a Segmentation, Detections or TopClasses for an image, as the config's task has it.
+    """Gives a Segmentation, Detections or TopClasses for an image, as the model's task has it.
 
     Args:
-        config: a path, a shipped name, `mmdet::...`, `mmseg::...` or a Config.
+        config: a model's file, which says all; or, before `weights`, a config: a path, a shipped name,
+            `mmdet::...`, `mmseg::...` or a Config.
         weights: the whole model's: a path, a URL or `hf:OWNER/NAME`. Nothing else is downloaded.
         device: "cpu", "cuda" or "cuda:N"; by default a GPU if there is one.
         precision: "fp32", "bf16" or "fp16".
         window: cut larger images into square windows of this side, in place of shrinking them whole.
         overlap: the pixels that neighbouring windows share at least; by default a quarter of a window.
         compile: compile the model's blocks, which pays off over many images.
+        cfg_options: changes to the config, such as {"model.test_cfg.mode": "whole"}.
+        verbose: say what was loaded, and show the progress of long work. Warnings always show.
     """
 
     def __init__(
         self,
-        config: str | os.PathLike[str] | Config,
-        weights: Source,
-        device: str = "auto",
+        config: Source | Config | None = None,
+        weights: Source | None = None,
+        device: str | torch.device = "auto",
         precision: str = "auto",
         window: int | None = None,
         overlap: int | None = None,
         compile: bool = False,
+        *,
+        cfg_options: Mapping[str, Any] | None = None,
+        verbose: bool = False,
     ) -> None:
-        self.config = config if isinstance(config, Config) else load_config(config)
-        self.task = task_of(self.config)
+        config, weights = open_model(config, weights, cfg_options)
+        self.task, self.dataset = task_of(config), test_set_of(config)
         self.window, self.overlap = window, self._checked_overlap(window, overlap)
         self.device = choose_device(str(device))
-        datasets = datasets_in(self.config.get("test_dataloader") or self.config.get("val_dataloader"))
-        if "model" not in self.config or not datasets or not datasets[0].get("pipeline"):
+        self._console = nullcontext if verbose else quiet
+        if "model" not in config or not self.dataset.get("pipeline"):
             raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
-        if self.config.model.get("type") in _WITHOUT_CLASSES:
+        if config.model.get("type") in self.task.without_classes:
             raise UserError(
-                f"A {self.config.model.type} predicts no classes. Use `densevit test` for this config."
+                f"A {config.model.type} predicts no classes. Use `densevit test` for this config."
             )
-        self.dataset = datasets[0]
-        with self.scope(), warnings.catch_warnings():
+        with scope_of(config), warnings.catch_warnings(), self._console():
             warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training
-            with building("model or test pipeline"):
+            with building("test pipeline"):
                 self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
-                model = build_model(self.config)
-            self.naming = find_naming(
-                count_classes(self.config, model), self.dataset, load_model(model, weights)
-            )
-        self.precision = precision_for(model, self.config, precision, self.device, training=False)
-        self.model = to_device(model, self.device).eval()
-        if compile:
-            compile_model(self.model, varying_sizes=self.task.varying_sizes(False), training=False)
+            trained = load_trained(config, weights)
+            self.config, self.naming = trained.config, trained.naming
+            self.precision = precision_for(trained.model, config, precision, self.device, training=False)
+            self.model = to_device(trained.model, self.device)
+            if compile:
+                compile_model(self.model, varying_sizes=self.task.varying_sizes(False), training=False)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -87,21 +89,21 @@ class Predictor:
         return self.naming.classes
 
     def __call__(self, images: Input | Iterable[Input]) -> Any:
-        """The result for a path, a PIL image or an RGB array; for several of them, a list of results."""
+        """The result for a path, a PIL image or an RGB array. Several of them, or a folder, give a list."""
         single = str | bytes | os.PathLike | Image.Image | np.ndarray | torch.Tensor
         if isinstance(images, Iterable) and not isinstance(images, single):
-            return [self.predict_pixels(read_input(image)) for image in images]
-        return self.predict_pixels(read_input(images))  # type: ignore[arg-type]
+            return [self(image) for image in images]
+        path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
+        if path and path.is_dir():
+            return self(images_in(path) or refuse_empty([path]))
+        return replace(self.predict_pixels(read_input(path or images)), path=path)  # type: ignore[arg-type]
 
     def predict_pixels(self, pixels: np.ndarray) -> Any:
         """The result for a BGR array from `read_input`, which is left unchanged."""
-        if self.window is None or max(pixels.shape[:2]) <= self.window:
+        if not self.task.in_windows or self.window is None or max(pixels.shape[:2]) <= self.window:
             return self._predict_whole(pixels)
-        return self.task.in_windows(self._predict_whole, pixels, self.window, self.overlap)
-
-    def scope(self) -> AbstractContextManager[None]:
-        """The context in which the config's names resolve."""
-        return DefaultScope.overwrite_default_scope(self.config.get("default_scope"))
+        with self._console():
+            return self.task.in_windows(self._predict_whole, pixels, self.window, self.overlap)
 
     def _predict_whole(self, pixels: np.ndarray) -> Any:
         height, width = shape = pixels.shape[:2]

@@ -1,13 +1,27 @@
 """Builds the model of a config, outside a Runner."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from typing import Any
 
 from mmengine import Config
 from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
+
+from densevit.console import log_to_file
+from densevit.errors import UserError
+
+
+@contextmanager
+def building(part: str) -> Iterator[None]:
+    """What a constructor raises here comes from the config: a misspelt type or key, or a wrong value."""
+    try:
+        yield
+    except (AssertionError, KeyError, TypeError, ValueError, OSError, ImportError) as error:
+        log_to_file(traceback.format_exc())
+        raise UserError(f"Could not build the config's {part}: {type(error).__name__}: {error}") from error
 
 
 def scope_of(config: Config) -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ def test_a_checkpoint_holds_only_what_plain_torch_opens(tmp_path):
     meta = dict(dataset_meta=described, root=Path("data"), score=np.float32(0.5))
     write_checkpoint(dict(meta=meta, state_dict=torch.nn.Linear(2, 2).state_dict()), tmp_path / "a.pth")
     checkpoint = torch.load(tmp_path / "a.pth", weights_only=True)
-    assert class_names(checkpoint) == classes
+    assert class_names(checkpoint["meta"]) == classes
     assert json.loads(json.dumps(checkpoint["meta"]))["format_version"] == FORMAT_VERSION
     assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
 
@@ -34,7 +34,7 @@ def test_a_later_format_is_not_resumed():
 
 def test_the_first_format_still_scores_and_resumes(tmp_path):
     checkpoint = torch.load(FIRST_FORMAT, weights_only=True)
-    assert (checkpoint["meta"]["format_version"], tuple(class_names(checkpoint))) == (1, CLASSES)
+    assert (checkpoint["meta"]["format_version"], tuple(class_names(checkpoint["meta"]))) == (1, CLASSES)
     config = tmp_path / "own.py"
     config.write_text(checkpoint["meta"]["cfg"])
     assert Config.fromfile(config).model.backbone.type == "densevit.MPViT"

@@ -73,7 +73,8 @@ def test_ordinary_training_checkpoints_load(source, zipped, tmp_path):
         tmp_path, dict(state_dict=source.state_dict(), **extras), _use_new_zipfile_serialization=zipped
     )
     target = backbone()
-    checkpoint = load_model(target, path)
+    load_model(target, path)
+    checkpoint = read_checkpoint(path)
     assert_same(target, source)
     assert checkpoint["meta"]["best"] == 0.4
     assert checkpoint["meta"]["cfg"]["a"]["b"] == 1

@@ -90,7 +90,7 @@ def test_init_check_train_and_test(tmp_path, capsys, monkeypatch, name, kind, me
     assert np.asarray(Image.open(tmp_path / "check/samples.png")).std() > 20
 
     checkpoint = train(config, work, "--pretrained", "none")
-    assert list(class_names(checkpoint)) == names_for(kind)
+    assert list(class_names(checkpoint["meta"])) == names_for(kind)
     assert checkpoint["meta"]["iter"] == 2
     assert "NaN" not in json.dumps(history(work))
     assert math.isfinite(score(config, work, work / "best.pth")[metric])

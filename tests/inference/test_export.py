@@ -14,9 +14,8 @@ import densevit
 from densevit import cli
 from densevit.configure.loading import load_config
 from densevit.errors import UserError
-from densevit.inference.export import export
-from densevit.inference.export_loading import load_network
-from densevit.inference.networks import FeatureMaps, Network, backbone_network
+from densevit.inference.export import write_onnx
+from densevit.inference.networks import Network, backbone_network, network_of
 from densevit.models.build import build_model
 from densevit.ops import backend
 
@@ -101,22 +100,21 @@ def test_a_detectors_backbone_exports_alone_at_a_given_size(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(FAMILIES))
 def test_every_backbone_exports(tmp_path, family):
-    result = export(backbone_network(randomise(tiny(family))), tmp_path / "model.onnx", {}, (64, 96))
+    result = write_onnx(backbone_network(randomise(tiny(family))), tmp_path / "model.onnx")
     assert (result.not_free is None) == (family != "mixer"), result.not_free
 
 
-class Toy(Network):
-    outputs = ("output",)
-
-    def forward(self, images):
-        return (self.model(images),)
+def toy(function):
+    preprocessor = nn.Identity()
+    preprocessor.size = (40, 50)
+    return Network(nn.Identity(), preprocessor, lambda images: dict(output=function(images)))
 
 
 def test_a_graph_that_holds_at_one_size_only_is_declared_fixed_size(tmp_path):
     def branches_on_size(images):
         return images * 2 if images.shape[2] > 100 else images * 3
 
-    result = export(Toy(branches_on_size, nn.Identity()), tmp_path / "toy.onnx", {}, (40, 50))
+    result = write_onnx(toy(branches_on_size), tmp_path / "toy.onnx")
     assert result.not_free and result.checked == [(1, 40, 50)]
     session = onnxruntime.InferenceSession(tmp_path / "toy.onnx")
     assert session.get_inputs()[0].shape == [1, 3, 40, 50]
@@ -124,9 +122,9 @@ def test_a_graph_that_holds_at_one_size_only_is_declared_fixed_size(tmp_path):
 
 
 def test_a_graph_that_computes_something_else_is_not_written(tmp_path):
-    network = Toy(lambda images: images * (1.01 if backend.is_plain() else 1), nn.Identity())
+    network = toy(lambda images: images * (1.01 if backend.is_plain() else 1))
     with pytest.raises(UserError, match="differs from torch"):
-        export(network, tmp_path / "toy.onnx", {}, (40, 50), fixed=True)
+        write_onnx(network, tmp_path / "toy.onnx", (40, 50))
     assert not list(tmp_path.iterdir())
 
 
@@ -136,7 +134,7 @@ def test_a_model_for_bgr_still_takes_rgb():
     preprocessor, rgb = ImgDataPreprocessor(mean=[1, 2, 3], std=[4, 5, 6]), torch.rand(1, 3, 32, 32) * 255
     backbone = tiny("pvtv2").eval()
     expected = backbone(preprocessor(dict(inputs=rgb.flip(1)))["inputs"])
-    torch.testing.assert_close(FeatureMaps(backbone, preprocessor)(rgb), expected)
+    torch.testing.assert_close(tuple(Network(backbone, preprocessor)(rgb).values()), expected)
 
 
 @pytest.mark.parametrize("name", ["pvtv2_b0", "deit_tiny_imagenet"])
@@ -145,14 +143,16 @@ def test_a_backbone_takes_rgb_normalised_as_its_checkpoint_states(tmp_path, name
     backbone = (densevit.create_backbone(name) if by_name else build_model(load_config(name)).backbone).eval()
     meta = dict(normalisation=dict(mean=[10.0, 20.0, 30.0], std=[50.0] * 3))
     torch.save(dict(meta=meta, state_dict=backbone.state_dict()), tmp_path / "weights.pth")
-    network = load_network(name, tmp_path / "weights.pth", {}, backbone_only=True).network
+    network = network_of(name, tmp_path / "weights.pth", {}, backbone_only=True)
     rgb = torch.rand(1, 3, 32, 32) * 255
-    torch.testing.assert_close(network(rgb), backbone((rgb - torch.tensor([10, 20, 30])[:, None, None]) / 50))
+    torch.testing.assert_close(
+        tuple(network(rgb).values()), backbone((rgb - torch.tensor([10, 20, 30])[:, None, None]) / 50)
+    )
 
 
-def test_other_models_are_refused_before_their_weights_are_read(tmp_path):
-    with pytest.raises(SystemExit, match=r"image by image.*--backbone-only"):
-        cli.main(["export", str(mask_rcnn_config(tmp_path)), "absent.pth", "--out", str(tmp_path / "a.onnx")])
+def test_other_models_are_refused(tmp_path):
+    with pytest.raises(SystemExit, match=r"Cannot export this MaskRCNN.*--backbone-only"):
+        export_config(mask_rcnn_config(tmp_path))
 
 
 def test_an_existing_file_is_kept(tmp_path):

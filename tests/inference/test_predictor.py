@@ -13,6 +13,7 @@ from densevit.benchmark.memory import peak_memory
 from densevit.configure.loading import load_config
 from densevit.data.scenes import CLASSES, draw_scene
 from densevit.errors import UserError
+from densevit.models.build import scope_of
 from densevit.tasks import detection
 
 SCENE = draw_scene(Random(0), (150, 110))[0]
@@ -105,7 +106,7 @@ def test_a_stock_segmentor_gives_mmsegs_labels(tmp_path, head):
 
     predictor = untrained(stock_segmentor(**head), tmp_path)
     predictor.model.cfg = predictor.config
-    with predictor.scope():
+    with scope_of(predictor.config):
         if head:
             predictor.model.decode_head.threshold = (
                 inference_model(predictor.model, BGR).seg_logits.data.mean().item()
@@ -128,7 +129,7 @@ def test_a_stock_detector_gives_mmdets_boxes_and_masks(tmp_path):
     predictor = untrained(stock_detector(), tmp_path)
     predictor.model.cfg = predictor.config
     result = predictor(SCENE)
-    with predictor.scope():
+    with scope_of(predictor.config):
         expected = inference_detector(predictor.model, BGR).pred_instances.numpy()
     assert len(result) == 20 and expected.masks.any()
     assert np.array_equal(result.labels, expected.labels)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mmengine import Config
 
-from densevit.checkpoints.filling import fit
+from densevit.checkpoints.filling import match_state
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.reading import locate, read_checkpoint
 from densevit.console import say, warn
@@ -62,7 +62,7 @@ class Resumption:
 
     def restore(self, state: TrainState, step: TrainStep, call_hook: Callable[..., None]) -> None:
         checkpoint = self.checkpoint
-        if fault := fit(step.model, checkpoint["state_dict"]).fault():
+        if fault := match_state(step.model, checkpoint["state_dict"]).fault():
             raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
         call_hook("after_load_checkpoint", checkpoint=checkpoint)
         step.model.load_state_dict(checkpoint["state_dict"])
@@ -73,7 +73,7 @@ class Resumption:
         say(f"Resumed from {self.path} after step {self.step} of {state.max_iters}.")
 
     def check_data(self, loader: StepLoader, by_epoch: bool) -> None:
-        check_classes(self.checkpoint, self.path, getattr(loader.dataset, "metainfo", {}).get("classes"))
+        check_classes(self.meta, self.path, getattr(loader.dataset, "metainfo", {}).get("classes"))
         if by_epoch and len(loader) != self.meta["steps_per_epoch"]:
             raise UserError(
                 f"An epoch had {self.meta['steps_per_epoch']} steps of {self.plan.total} images and now has "

@@ -10,6 +10,7 @@ from mmengine import ConfigDict
 from torch import nn
 
 from densevit.checkpoints.filling import load_start, under, without_indices
+from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
 from densevit.checkpoints.reading import State, read_checkpoint, weights_in
 from densevit.configure.overrides import is_pretrained
 from densevit.console import say, warn
@@ -26,6 +27,11 @@ def initialise(model: Any, source: str | None) -> None:
         model.init_weights()
         load_start(model, source)
         return
+    for part in parts:
+        if (start := part.init_cfg["checkpoint"]) == "imagenet" and isinstance(part, Backbone):
+            set_normalisation(model, part.published().source, vars(part.published()))
+        else:
+            adopt_normalisation(model, start, read_checkpoint(start))
     with tempfile.TemporaryDirectory() as folder:
         checks = [
             _HostLoad(part, Path(folder, f"{id(part)}.pth"))

@@ -19,7 +19,7 @@ from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.logs import muted
 from densevit.engine.optimizer import optimizer_state
-from densevit.engine.runner import Runner, building
+from densevit.engine.runner import Runner
 from densevit.engine.step import TrainStep
 from densevit.engine.training.headroom import batches_that_fit
 from densevit.engine.training.loop import TrainLoop
@@ -28,6 +28,7 @@ from densevit.engine.training.saving import Saver
 from densevit.engine.training.starting import initialise
 from densevit.engine.training.state import TrainState
 from densevit.errors import UserError
+from densevit.models.build import building
 from densevit.tasks import task_of
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit import mmcv_ops
-from densevit.checkpoints.filling import fit, load_backbone, under
+from densevit.checkpoints.filling import load_backbone, match_state, under
 from densevit.checkpoints.reading import State, mirrored
 from densevit.errors import UserError, unknown_name
 from densevit.layers.recompute import recompute
@@ -152,7 +152,7 @@ class Backbone(BaseModule):
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
         """Converts and verifies on every load path: the hosts' own loaders would only warn."""
-        result = fit(self, under(state_dict, prefix))
+        result = match_state(self, under(state_dict, prefix))
         if fault := result.fault():
             raise UserError(
                 f"The weights under {prefix!r} do not fit {type(self).__name__}: {fault}. Weights for the "

@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from densevit.checkpoints.detr import convert_detr
-from densevit.checkpoints.filling import fit, under
+from densevit.checkpoints.filling import match_state, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
 from densevit.models.detr.heads import PredictionHeads, detections
@@ -111,12 +111,20 @@ class DETR(BaseDetector):
             return None
         return f"hf:facebook/detr-resnet-{backbone['arch'][1:]}{'-dc5' if backbone.get('dilated') else ''}"
 
+    @staticmethod
+    def follow_transformers(options: dict[str, Any], stated: Mapping[str, Any]) -> None:
+        """Edits the model's config to say what transformers' config.json does, where shapes do not tell."""
+        if stated.get("model_type") == "detr":
+            options["backbone"]["dilated"] = bool(stated.get("dilation"))
+            if "transformer" in options:
+                options["transformer"].update(heads=stated.get("encoder_attention_heads", 8), pre_norm=False)
+
     def convert_weights(self, state: State) -> State:
         return convert_detr(state, self.num_classes)
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
         """Converts and verifies for the hosts' loaders too, which go on to report a class layer's shape."""
-        result = fit(self, under(state_dict, prefix))
+        result = match_state(self, under(state_dict, prefix))
         if fault := result.fault(may_differ=("heads.classes.weight", "heads.classes.bias")):
             raise UserError(f"The weights do not fit this DETR: {fault}.")
         for key in [key for key in state_dict if key.startswith(prefix)]:

@@ -28,6 +28,7 @@ class DetectionTask(Task):
     name = "detection"
     recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05))  # AdamW as in the Swin and MPViT papers
     metric, points = "mAP", 100
+    without_classes = ("RPN",)
     records = CocoResults
     find_data = staticmethod(use_coco_files)
     fit_to_data = staticmethod(fit_detector)

@@ -23,6 +23,7 @@ class SegmentationTask(Task):
     recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01))  # AdamW as in the Swin and MPViT papers
     metric = "mIoU"
     whole_batch_norm = True
+    without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_mask_folders)
     check = staticmethod(check_masks)
     train_loader = staticmethod(with_fast_steps)

@@ -7,25 +7,21 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from densevit.checkpoints.format import class_names
-from densevit.configure.parts import class_heads
+from densevit.configure.parts import class_heads, test_set_of
 from densevit.console import warn
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
 from densevit.tasks.results import Naming
 
 
-def count_classes(config: Config, model: object) -> int:
-    """How many classes the model tells apart, or 0 if it does not say."""
+def find_naming(config: Config, model: object, meta: Mapping[str, Any]) -> Naming:
+    """From a checkpoint's `meta`; else from the config's data set, if it has as many classes as the model."""
     counts = (head["num_classes"] for head in class_heads(config.model))
-    return getattr(model, "num_classes", 0) or next(counts, 0)  # mmdet's detectors have no such attribute
-
-
-def find_naming(count: int, dataset: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Naming:
-    """From the checkpoint; else from the config's data set, if it has as many classes as the model."""
-    if names := class_names(checkpoint):
-        known = checkpoint["meta"].get("dataset_meta") or {}
+    count = getattr(model, "num_classes", 0) or next(counts, 0)  # mmdet's detectors have no such attribute
+    if names := class_names(meta):
+        known = meta.get("dataset_meta") or {}
     else:
-        known = _metainfo(dataset)
+        known = _metainfo(test_set_of(config))
         options = [known.get(key) or () for key in ("classes", "thing_classes")]
         names = next((option for option in options if count in (0, len(option))), ())
         if not names:
@@ -44,5 +40,5 @@ def find_naming(count: int, dataset: Mapping[str, Any], checkpoint: Mapping[str,
 def _metainfo(dataset: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
         return DATASETS.build(dict(dataset, pipeline=[], lazy_init=True)).metainfo
-    except (UserError, OSError, AssertionError):  # some need their files, which prediction does not
+    except (UserError, OSError, AssertionError, KeyError):  # some need their files, which prediction does not
         return dataset.get("metainfo") or {}

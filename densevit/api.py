@@ -1,0 +1,230 @@
+"""The commands as functions. Each takes its command's arguments, prints what it prints, and returns a result.
+
+A user's mistake raises `densevit.errors.UserError`. Importing this module loads no large library.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from densevit.errors import UserError
+
+if TYPE_CHECKING:
+    from mmengine import Config
+
+    from densevit.adapt.data_report import DataSummary
+    from densevit.inference.export import Exported
+
+AnyPath = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """A finished run. Wherever weights are expected, it stands for its `checkpoint`."""
+
+    checkpoint: Path  # the best by validation, or the last if there was no validation
+    scores: dict[str, float]  # that checkpoint's, on the validation data
+    last_checkpoint: Path
+
+    def __fspath__(self) -> str:
+        return str(self.checkpoint)
+
+
+def init(
+    config: AnyPath | Config,
+    out: AnyPath,
+    *,
+    data_root: AnyPath | None = None,
+    backbone: str | None = None,
+    cfg_options: Options = None,
+) -> Path:
+    """Writes `out`, a config that stands alone, for the data in `data_root` or for another backbone."""
+    from densevit.adapt.backbone_swap import swap_backbone
+    from densevit.adapt.checks import survey_config
+    from densevit.adapt.for_data import adapt_to_data
+    from densevit.configure.writing import check_new, write_config
+    from densevit.console import printable
+    from densevit.data.findings import Findings, describe
+
+    out = Path(out).expanduser()
+    check_new(out)
+    new = configured(config, cfg_options)
+    changes, findings = swap_backbone(new, backbone) if backbone else [], Findings()
+    if data_root:
+        changes += adapt_to_data(new, data_root)
+        findings = survey_config(new, ("train", "val"))[1]
+    origin = config if isinstance(config, str | os.PathLike) else "a Config"
+    write_config(new, out, [f"Written by `densevit init` from {origin}.", *(f"- {c}" for c in changes)])
+    for change in changes:
+        print(f"- {printable(change)}")
+    for note in describe(findings.notes):
+        print(f"note: {note}")
+    name = shlex.quote(str(out))
+    if faults := "\n".join(describe(findings.faults)):
+        raise UserError(f"{faults}\nWrote {out}. Mend these faults, then run `densevit check {name}`.")
+    print(f"Wrote {out}. Look at the data with `densevit check {name}`, or run `densevit train {name}`.")
+    return out
+
+
+def check(
+    config: AnyPath | Config,
+    out: AnyPath | None = None,
+    *,
+    data_root: AnyPath | None = None,
+    cfg_options: Options = None,
+) -> DataSummary:
+    """Checks a config's data without training, and writes a sheet of samples and any problems in `out`."""
+    loaded = configured(config, cfg_options, data_root)
+
+    from densevit.adapt.data_report import report_data
+
+    return report_data(loaded, Path(out or Path("work_dirs", _name_of(loaded), "check")).expanduser())
+
+
+def train(
+    config: AnyPath | Config,
+    *,
+    data_root: AnyPath | None = None,
+    work_dir: AnyPath | None = None,
+    pretrained: AnyPath | None = None,
+    resume: AnyPath | bool | None = None,
+    auto_scale_lr: bool = False,
+    tensorboard: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    compile: str = "off",
+    backend: str = "auto",
+    launcher: str | None = None,
+    cfg_options: Options = None,
+) -> Training:
+    """Trains a model, and leaves checkpoints, best.pth and curves.png in `work_dir`.
+
+    Args:
+        pretrained: a backbone's or a whole model's weights, "imagenet", or "none" to train from scratch.
+        resume: True continues from the work folder's newest checkpoint, and a path from that one.
+    """
+    from densevit.configure.overrides import add_tensorboard, set_pretrained
+
+    loaded = for_run(configured(config, cfg_options, data_root), work_dir, launcher)
+    if pretrained:
+        set_pretrained(loaded, os.fspath(pretrained))
+    if resume:
+        loaded.resume = "auto" if resume is True else os.fspath(resume)
+    if auto_scale_lr:
+        loaded.merge_from_dict({"auto_scale_lr.enable": True})
+    if tensorboard:
+        add_tensorboard(loaded)
+
+    from densevit.checkpoints.reading import read_checkpoint
+    from densevit.engine import runs
+    from densevit.ops.backend import using
+
+    with using(backend):
+        last = runs.train(loaded, str(device), precision, compile)
+    best = Path(loaded.work_dir, "best.pth")
+    if not best.exists():
+        return Training(last, {}, last)
+    return Training(best, read_checkpoint(best)["meta"]["scores"], last)
+
+
+def test(
+    config: AnyPath | Config,
+    weights: AnyPath | None = None,
+    *,
+    data_root: AnyPath | None = None,
+    work_dir: AnyPath | None = None,
+    tta: bool = False,
+    confusion_matrix: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    compile: str = "off",
+    backend: str = "auto",
+    launcher: str | None = None,
+    cfg_options: Options = None,
+) -> dict[str, Any]:
+    """Scores a model's file, or a config's weights, on the test set. Returns what metrics.json gets."""
+    from densevit.configure.overrides import add_confusion_matrix
+    from densevit.engine import runs
+    from densevit.ops.backend import using
+    from densevit.tasks import task_of
+    from densevit.trained import open_model
+
+    loaded, file = open_model(config, weights, cfg_options, data_root, with_data=True)
+    for_run(loaded, work_dir, launcher, None if loaded.filename else Path(file).resolve().parent.name)
+    if tta:
+        task_of(loaded).set_tta(loaded)
+    if confusion_matrix:
+        add_confusion_matrix(loaded)
+    with using(backend):
+        return runs.test(loaded, file, str(device), precision, compile)
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from a module that imports it
+
+
+def export(
+    config: AnyPath | Config,
+    weights: AnyPath | None = None,
+    *,
+    out: AnyPath | None = None,
+    size: tuple[int, int] | None = None,
+    backbone_only: bool = False,
+    cfg_options: Options = None,
+) -> Exported:
+    """Writes a model's file, or a config's or backbone's weights, as ONNX that is checked against torch.
+
+    Args:
+        out: a new file; by default the weights' name with .onnx, in the current folder.
+        size: fixes the input to one image of this height and width.
+    """
+    if not all(find_spec(name) for name in ("onnx", "onnxruntime", "onnxscript")):
+        raise UserError("Export needs three more packages. Run `pip install onnx onnxruntime onnxscript`.")
+    if size and not all(32 <= side <= 8192 for side in size):
+        raise UserError("--size takes a height and a width from 32 to 8192.")
+    source = weights or (config if isinstance(config, str | os.PathLike) else "model")
+    path = Path(out or f"{Path(source).stem}.onnx").expanduser()
+    if os.path.lexists(path):
+        raise UserError(f"{path} exists. Delete it, or give --out another file's name.")
+
+    from densevit.engine.session import session
+    from densevit.inference.export import write_onnx
+    from densevit.inference.networks import network_of
+
+    with session():
+        network = network_of(config, weights, cfg_options, backbone_only)
+        print("Exporting and checking, which can take a few minutes.", flush=True)
+        try:
+            result = write_onnx(network, path, size)
+        except OSError as error:
+            raise UserError(f"Could not write {path}: {error}. Give --out another place.") from error
+    print(result)
+    return result
+
+
+def configured(name: AnyPath | Config, options: Options, data_root: AnyPath | None = None) -> Config:
+    from densevit.configure.loading import load_config
+    from densevit.configure.overrides import set_data_root
+
+    config = load_config(name, options)
+    if data_root:
+        set_data_root(config, data_root)
+    return config
+
+
+def for_run(
+    config: Config, work_dir: AnyPath | None, launcher: str | None, name: str | None = None
+) -> Config:
+    default = config.get("work_dir") or Path("work_dirs", name or _name_of(config))
+    config.work_dir, config.launcher = str(Path(work_dir or default).expanduser()), launcher
+    return config
+
+
+def _name_of(config: Config) -> str:
+    return Path(config.filename or "run").stem

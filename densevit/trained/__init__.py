@@ -1,0 +1,106 @@
+"""A trained model from its file. Every command loads one through `load_trained`."""
+
+import os
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mmengine import Config
+from mmengine.model import BaseTTAModel
+
+from densevit.checkpoints.filling import load_backbone, load_model
+from densevit.checkpoints.normalisation import adopt_normalisation
+from densevit.checkpoints.reading import Source, read_checkpoint
+from densevit.checkpoints.statements import meta_of, stored_config
+from densevit.configure.loading import is_model_file, load_config
+from densevit.configure.overrides import set_data_root
+from densevit.console import say, warn
+from densevit.errors import UserError
+from densevit.models.build import build_model, building, scope_of
+from densevit.tasks.results import Naming
+from densevit.trained.naming import find_naming
+from densevit.trained.reconciling import reconcile
+from densevit.trained.vetting import vetted_config
+
+
+class ModelFile(os.PathLike[str]):
+    """A source of weights that is read once, when it is first needed."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = os.fspath(source)
+
+    def __fspath__(self) -> str:
+        return self.source
+
+    __str__ = __fspath__
+
+    @cached_property
+    def checkpoint(self) -> dict[str, Any]:
+        return read_checkpoint(self.source)
+
+    def config(self, options: Mapping[str, Any] | None, with_data: bool) -> Config:
+        """The file's own, with `options`. Unless `with_data`, it has only what prediction needs."""
+        stored = stored_config(self.checkpoint)
+        if stored is None:
+            raise UserError(
+                f"{self} holds no config as plain data, so it does not say what model it is. Name the config "
+                "first, and then the weights."
+            )
+        return load_config(vetted_config(stored, self, with_data), options)
+
+
+@dataclass
+class TrainedModel:
+    """`model` is on the CPU, in evaluation mode. `config` is the one given, after the file overruled it."""
+
+    config: Config
+    model: Any
+    meta: Mapping[str, Any]
+
+    @cached_property
+    def naming(self) -> Naming:
+        with scope_of(self.config):
+            return find_naming(self.config, self.model, self.meta)
+
+
+def open_model(
+    config: Source | Config | None,
+    weights: Source | None,
+    options: Mapping[str, Any] | None = None,
+    data_root: Source | None = None,
+    with_data: bool = False,
+) -> tuple[Config, ModelFile]:
+    """From the two forms that commands take: a config and its weights, or a model's file alone."""
+    if config is not None and weights is not None:
+        found, file = load_config(config, options), ModelFile(weights)
+    elif (alone := weights or config) and not isinstance(alone, Config) and is_model_file(alone):
+        file = ModelFile(alone)
+        found = file.config(options, with_data)
+    else:
+        raise UserError("A config holds no weights. Give a model's file, alone or after the config.")
+    if data_root:
+        set_data_root(found, data_root)
+    return found, file
+
+
+def load_trained(config: Config, weights: Source, backbone_only: bool = False) -> TrainedModel:
+    """The model as it was trained, or a `UserError`. With `backbone_only`, the rest stays random."""
+    if not config.get("model"):
+        raise UserError("The config has no model. Use a whole config, not one of its bases.")
+    checkpoint = (weights if isinstance(weights, ModelFile) else ModelFile(weights)).checkpoint
+    config = deepcopy(config)
+    overruled, changed = ([], []) if backbone_only else reconcile(config, checkpoint, weights)
+    with building("model"):
+        model = build_model(config).eval()
+    if not backbone_only:
+        load_model(model.module if isinstance(model, BaseTTAModel) else model, weights, checkpoint)
+    elif hasattr(model, "backbone"):
+        load_backbone(model.backbone, weights, checkpoint)
+        adopt_normalisation(model, weights, checkpoint)
+    for line in overruled:
+        warn(line)
+    for line in changed:
+        say(line)
+    return TrainedModel(config, model, meta_of(checkpoint))
