@@ -7,6 +7,8 @@ import socket
 import sys
 import time
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 from mmengine.hooks import Hook
@@ -43,6 +45,31 @@ class Mishap(Hook):
         if self.what != "nan" and (step, runner.rank) == (self.step, self.rank):
             assert os.getpgrp() == os.getpid(), "only for a process from `started`"
             os.killpg(0, getattr(signal, self.what))
+
+
+@HOOKS.register_module()
+class Spoiler(Hook):
+    """Before a step of one rank, cuts off every image of a folder, or kills that rank's loader's workers."""
+
+    def __init__(self, step, images=None, during="train", rank=0):
+        self.step, self.images, self.during, self.rank = step, images, during, rank
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if self.during == "train":
+            self._spoil(runner, runner.iter + 1)
+
+    def before_val_iter(self, runner, batch_idx, data_batch=None):
+        if self.during == "val":
+            self._spoil(runner, runner.iter)
+
+    def _spoil(self, runner, step):
+        if (step, runner.rank) != (self.step, self.rank):
+            return
+        for path in Path(self.images).iterdir() if self.images else ():
+            path.write_bytes(path.read_bytes()[:50])
+        for worker in () if self.images else multiprocessing.active_children():
+            worker.kill()
+            wait([worker.sentinel])
 
 
 def with_hook(config, folder, **hook):

@@ -1,5 +1,6 @@
 """Checks a config against its data, before any training step."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -50,11 +51,17 @@ def _build_lazily(config: Config, options: dict[str, Any]) -> Any:
     """A data set with its pipeline, which has not yet read its files. None if it cannot be built so."""
     try:
         with scope_of(config):
-            return DATASETS.build(dict(options, lazy_init=True))
+            return DATASETS.build(dict(options, lazy_init=True)) if _can_wait(options["type"]) else None
     except (TypeError, KeyError, ValueError, AssertionError) as error:
-        if isinstance(error, TypeError) and "lazy_init" in str(error):
-            return None
         raise UserError(f"Could not build the data set {options.get('type')}: {error}") from error
+
+
+def _can_wait(kind: Any) -> bool:
+    """Whether a type of data set takes `lazy_init`. An unknown one is left for the registry to refuse."""
+    with DATASETS.switch_scope_and_registry(None) as registry:
+        found = registry.get(kind) if isinstance(kind, str) else kind
+    arguments = inspect.signature(found).parameters.values() if found else ()
+    return not found or any(each.name == "lazy_init" or each.kind is each.VAR_KEYWORD for each in arguments)
 
 
 def _check_host_dataset(dataset: Any, findings: Findings) -> None:

@@ -72,9 +72,9 @@ def _hessian_product(loss: Tensor, weights: list[nn.Parameter], decay: float) ->
                 [parts[i].view_as(weights[i]) for i in curved],
                 retain_graph=True,
             )
-        except RuntimeError as error:
-            if not any(words in str(error) for words in ("twice", "double backward", "not implemented")):
-                raise
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # the first derivative ran, so the fault lies in the second
             raise NotApplicable(f"An operation of the model has no second derivative: {error}") from error
         return result
 

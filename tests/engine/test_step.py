@@ -78,6 +78,14 @@ def test_one_nan_logit_skips_a_detectors_step(request, model, layer):
     torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_short_fp16_run_loses_no_step_to_the_loss_scale(upernet, tmp_path):
+    heavy = dict(model__decode_head__loss_decode__loss_weight=1000, train_cfg__max_iters=2)
+    checkpoint = train(upernet, tmp_path, "--precision", "fp16", **heavy)
+    assert checkpoint["loss_scaler"]["scale"] < 2**14  # it took more overflows than the run has steps
+    assert history(tmp_path)["train"][0]["skipped"] == 0
+    assert checkpoint["state_dict"]["decode_head.bottleneck.bn.num_batches_tracked"] in (2, 4)
+
+
 def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(monitor, "MOST_SKIPS", 3)
     with pytest.raises(SystemExit, match=r"3 steps in a row .* not finite"):

@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,8 +40,27 @@ def process_group(launcher: str, device_name: str, options: Mapping[str, Any]) -
         device = choose_device(f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}")
     backend = options.get("backend", "nccl") if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(seconds=options.get("timeout", 1800)))
-    yield device
+    with _one_message(distributed.group.WORLD.get_group_store()):  # type: ignore[union-attr]
+        yield device
     distributed.destroy_process_group()  # not after an error: it would wait for the other processes
+
+
+@contextmanager
+def _one_message(store: distributed.Store) -> Iterator[None]:
+    """When one process stops with a message, the others do not bury it under their broken connections."""
+    try:
+        yield
+    except UserError:
+        with suppress(distributed.DistError):
+            store.set("densevit_stopped", "")
+        raise
+    except RuntimeError as error:
+        has_stopped = True
+        with suppress(distributed.DistError):  # the store ends with rank 0
+            has_stopped = store.check(["densevit_stopped"])
+        if not has_stopped:
+            raise
+        raise UserError("Another process of this run has stopped. Its own output says why.") from error
 
 
 def rendezvous(launcher: str, port: int | None = None) -> dict[str, str]:
