@@ -164,7 +164,7 @@ def build_fragment(code, base, folder):
 
 @for_pages(lambda page: blocks(page, "python"))
 def test_snippets_run(page, tmp_path, monkeypatch):
-    base = getattr(StandIns(tmp_path, monkeypatch), page.stem.replace("-", "_"), lambda: None)()
+    base = getattr(StandIns, page.stem.replace("-", "_"), lambda self: None)(StandIns(tmp_path, monkeypatch))
     module = ModuleType("densevit.models.backbones.snippet")  # where a new family would lie
     monkeypatch.setitem(sys.modules, module.__name__, module)
     try:

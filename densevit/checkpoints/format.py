@@ -7,7 +7,8 @@ data, so `torch.load(path, weights_only=True)` opens the file.
     optimizer     the optimiser's state by parameter name; absent from best.pth
     loss_scaler   the state of fp16's loss scale; absent from best.pth
     meta          format_version, densevit_version, cfg (the config's text), dataset_meta (with `classes`),
-                  normalisation, seed, iter (optimiser steps done), epoch, and how the batch was made up
+                  normalisation, seed, iter (optimiser steps done), epoch, how the batch was made up, and
+                  fingerprints of the data
 """
 
 import os

@@ -57,6 +57,9 @@ class WorkFolder:
         )
         return [path for _, path in named]
 
+    def best(self) -> list[Path]:
+        return sorted(path for path in self.path.glob("best*.pth") if _RESULTS.fullmatch(path.name))
+
     def read_newest(self) -> tuple[Path, dict[str, Any]] | None:
         """The newest checkpoint that is whole. None if there never was one."""
         paths = self.checkpoints()
@@ -83,10 +86,7 @@ class WorkFolder:
 
     def make_way(self) -> None:
         """Moves what an earlier run left into a folder of its own."""
-        results = [path for path in self.path.iterdir() if _RESULTS.fullmatch(path.name)]
-        self.set_aside(self.checkpoints() + results, "an earlier run's files")
-
-    def set_aside(self, files: list[Path], what: str) -> None:
+        files = self.checkpoints() + [path for path in self.path.iterdir() if _RESULTS.fullmatch(path.name)]
         if files:
             aside = self.path / time.strftime("earlier_%Y%m%d_%H%M%S")
             if aside.exists():
@@ -94,4 +94,4 @@ class WorkFolder:
             aside.mkdir(exist_ok=True)
             for path in files:
                 path.rename(aside / path.name)
-            say(f"Moved {what} to {aside}")
+            say(f"Moved an earlier run's files to {aside}")

@@ -3,7 +3,9 @@ import shutil
 import pytest
 import torch
 from real_processes import with_hook
-from tiny_runs import assert_same_run, history, names_in, newest, train
+from tiny_runs import assert_same_run, history, names_in, newest, score, train
+
+from densevit.data.scenes import CLASSES, write_scenes
 
 
 def learning(work):
@@ -92,3 +94,37 @@ def test_resuming_an_older_checkpoint_keeps_the_later_ones(upernet, finished, tm
 def test_what_cannot_be_resumed_is_named(upernet, finished, tmp_path, file, options, message):
     with pytest.raises(SystemExit, match=message):
         train(upernet, tmp_path, "--resume", finished / file, **options)
+
+
+@pytest.mark.parametrize("has_fingerprints", [True, False])
+def test_a_record_from_other_data_is_measured_again(upernet, finished, tmp_path, capsys, has_fingerprints):
+    work = shutil.copytree(finished, tmp_path / "work")
+    for name in ("best.pth", "iter_4.pth"):
+        checkpoint = torch.load(work / name, weights_only=True)
+        checkpoint["meta"]["scores"] = dict(mIoU=99.0)
+        checkpoint["state_dict"]["decode_head.conv_seg.bias"][-1] += 1e3 * (name == "best.pth")  # all balloon
+        if not has_fingerprints:
+            del checkpoint["meta"]["fingerprints"]
+        torch.save(checkpoint, work / name)
+    other = ["--data-root", write_scenes(tmp_path / "data", train=6, val=3, size=(64, 56), seed=1)]
+    train(upernet, work, "--resume", *other, train_cfg__max_iters=5)
+    assert ("training data differ" in capsys.readouterr().out) == has_fingerprints
+    best = torch.load(work / "best.pth", weights_only=True)["meta"]
+    assert best["scores"] == score(upernet, work, work / "best.pth", *other)
+    assert best["scores"]["mIoU"] >= history(work)["val"][-1]["mIoU"]
+
+
+def test_a_moved_folder_is_the_same_data_and_other_classes_are_refused(upernet, finished, tmp_path, capsys):
+    work = shutil.copytree(finished, tmp_path / "work")
+    train(
+        upernet, work, "--resume", "--data-root", shutil.copytree(upernet.parent / "data", tmp_path / "data")
+    )
+    assert "Warning" not in capsys.readouterr().out
+    assert (work / "best.pth").read_bytes() == (finished / "best.pth").read_bytes()
+    with pytest.raises(SystemExit, match="other classes"):
+        train(upernet, work, "--resume", metainfo__classes=",".join(reversed(CLASSES)))
+
+
+def test_a_smaller_batch_size_takes_effect_on_resuming(upernet, finished, tmp_path):
+    resumed = train(upernet, tmp_path, "--resume", finished / "iter_3.pth", train_dataloader__batch_size=1)
+    assert resumed["meta"]["batch"] == dict(size=1, passes=4, processes=1)

@@ -41,7 +41,7 @@ class History:
         panels = [
             ("Training loss", self.train, losses),
             ("Learning rate", self.train, ["lr"]),
-            ("Validation", self.val, list(filter(is_headline, _names(self.val)))),
+            ("Validation", self.val, list(filter(_is_headline, _names(self.val)))),
         ]
         panels = [panel for panel in panels if panel[1]]
         figure = Figure(figsize=(5 * max(len(panels), 1), 4), layout="constrained")
@@ -70,7 +70,11 @@ def describe(row: Row) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in row.items())
 
 
-def is_headline(metric: str) -> bool:
+def headline(scores: Row) -> str:
+    return describe({name: score for name, score in scores.items() if _is_headline(name)})
+
+
+def _is_headline(metric: str) -> bool:
     """Not COCO's recalls, nor its scores by object size."""
     return not re.search(r"AR(_[sml])?@|_[sml]$", metric)
 

@@ -16,7 +16,7 @@ from densevit.console import say
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import Batch, LoadingError
 from densevit.engine.step import TrainStep
-from densevit.engine.training.history import describe, is_headline, scalars
+from densevit.engine.training.history import headline, scalars
 from densevit.engine.training.monitor import Monitor
 from densevit.engine.training.saving import Saver
 from densevit.engine.training.state import TrainState
@@ -142,8 +142,7 @@ class TrainLoop(BaseLoop):
         with self.stop.immediate():
             scores = scalars(runner.val_loop.run())
         runner.model.train()
-        headline = {name: score for name, score in scores.items() if is_headline(name)}
-        say(f"Validation after step {self.iter}: {describe(headline)}")
+        say(f"Validation after step {self.iter}: {headline(scores)}")
         runner.visualizer.add_scalars(scores, step=self.iter)
         self.saver.keep_best(scores)
         self.state.history.val.append(dict(scores, step=self.iter))

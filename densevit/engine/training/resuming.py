@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from mmengine import Config
+from torch import nn
 
 from densevit.checkpoints.filling import match_state
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.checkpoints.statements import stored_config
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan
 from densevit.engine.batches.step_loader import StepLoader
@@ -27,6 +29,7 @@ class Resumption:
     path: Path
     checkpoint: dict[str, Any]
     in_place: bool
+    changed: tuple[str, ...] = ()  # the splits whose data are no longer the run's
 
     @classmethod
     def find(cls, config: Config) -> Self | None:
@@ -60,19 +63,36 @@ class Resumption:
     def plan(self) -> BatchPlan:
         return BatchPlan(**self.meta["batch"])
 
+    def plan_for(self, plan: BatchPlan, batch_size: int | None) -> BatchPlan | None:
+        """The run's own passes, unless the config now asks for others."""
+        loader = (stored_config(self.checkpoint) or {}).get("train_dataloader") or {}
+        before = (self.plan.total, self.plan.processes, loader.get("batch_size"))
+        return self.plan if before == (plan.total, plan.processes, batch_size) else None
+
+    def check_model(self, model: nn.Module) -> None:
+        """Also gives the optimiser's state the names that the model's weights have today."""
+        weights, optimizer = self.checkpoint["state_dict"], self.checkpoint["optimizer"]
+        match = match_state(model, weights)
+        if fault := match.fault():
+            raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
+        names = {id(tensor): name for name, tensor in match.given.items()}
+        optimizer["state"] = {
+            names.get(id(weights[old]), old): each for old, each in optimizer["state"].items()
+        }
+
     def restore(self, state: TrainState, step: TrainStep, call_hook: Callable[..., None]) -> None:
         checkpoint = self.checkpoint
-        if fault := match_state(step.model, checkpoint["state_dict"]).fault():
-            raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
         call_hook("after_load_checkpoint", checkpoint=checkpoint)
         step.model.load_state_dict(checkpoint["state_dict"])
         load_optimizer_state(step.optimizer, step.model, checkpoint["optimizer"])
         step.restore_loss_scale(checkpoint["loss_scaler"])
         state.history.read(self.path.parent, self.step)
+        if "val" in self.changed:  # the last step is validated again
+            state.history.val = [row for row in state.history.val if row["step"] < self.step]
         self.checkpoint = {"meta": self.meta}  # the run holds this object, and need not hold the tensors
         say(f"Resumed from {self.path} after step {self.step} of {state.max_iters}.")
 
-    def check_data(self, loader: StepLoader, by_epoch: bool) -> None:
+    def check_data(self, loader: StepLoader, by_epoch: bool, fingerprints: dict[str, str]) -> None:
         check_classes(self.meta, self.path, getattr(loader.dataset, "metainfo", {}).get("classes"))
         if by_epoch and len(loader) != self.meta["steps_per_epoch"]:
             raise UserError(
@@ -82,3 +102,12 @@ class Resumption:
             )
         if loader.plan.total != self.plan.total:
             warn(f"The run had {self.plan.total} images a step, and goes on with {loader.plan.total}.")
+        earlier = self.meta.get("fingerprints", {})  # 0.1.0 kept none
+        self.changed = tuple(split for split, now in fingerprints.items() if earlier.get(split, now) != now)
+        if "train" in self.changed:
+            warn(
+                f"The training data differ from those that {self.path} was trained on. The run goes on from "
+                f"step {self.step} with the new data. For a whole schedule on them, use --pretrained."
+            )
+        if "val" in self.changed:
+            warn("The validation data or settings have changed, so earlier scores do not compare.")

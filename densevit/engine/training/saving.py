@@ -8,8 +8,9 @@ from typing import Any
 from mmengine.dist import is_main_process
 
 from densevit.checkpoints.format import write_checkpoint
-from densevit.checkpoints.reading import read_checkpoint
+from densevit.checkpoints.reading import State, read_checkpoint
 from densevit.console import say, warn
+from densevit.engine.training.history import headline
 from densevit.engine.training.state import TrainState
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import unknown_name
@@ -83,6 +84,17 @@ class Saver:
                 checkpoint["meta"]["scores"] = scores
                 write_checkpoint(checkpoint, path)
                 say(f"The best {metric} so far: saved {path}")
+
+    def rescore_best(self, fingerprint: str, score: Callable[[State], dict[str, float]]) -> None:
+        """A record from other validation data, or from unknown data, is no measure for this run's scores."""
+        for path in self.folder.best():
+            checkpoint = read_checkpoint(path)
+            meta = checkpoint["meta"]
+            if meta.setdefault("fingerprints", {}).get("val") != fingerprint:
+                meta["scores"], meta["fingerprints"]["val"] = score(checkpoint["state_dict"]), fingerprint
+                if is_main_process():
+                    write_checkpoint(checkpoint, path)
+                say(f"On this run's validation data, {path.name} has {headline(meta['scores'])}")
 
 
 def _find_metric(wanted: str, scores: Mapping[str, float]) -> str:

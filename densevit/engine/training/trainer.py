@@ -1,7 +1,7 @@
 """Sets a training run up, new or resumed."""
 
 from contextlib import closing
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from mmengine import Config
 from mmengine.dist import barrier
 
 from densevit.checkpoints.normalisation import adopt_normalisation, normalisation_of
+from densevit.checkpoints.reading import State
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.batches.order import SharedOrder
@@ -21,7 +22,9 @@ from densevit.engine.logs import muted
 from densevit.engine.optimizer import optimizer_state
 from densevit.engine.runner import Runner
 from densevit.engine.step import TrainStep
+from densevit.engine.training.fingerprint import fingerprints
 from densevit.engine.training.headroom import batches_that_fit
+from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.saving import Saver
@@ -75,9 +78,15 @@ class Trainer(Runner):
                 self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
         if config.get("val_dataloader"):
             self._val_loop = self.build_evaluation("val", "fp32")
+        self.fingerprints = fingerprints(
+            config, loader.dataset, self.val_loop and self.val_dataloader.dataset
+        )
         self.call_hook("before_run")
         if resumed:
-            resumed.check_data(loader, state.by_epoch)
+            resumed.check_data(loader, state.by_epoch, self.fingerprints)
+            resumed.check_model(step.model)
+            if resumed.in_place and self.val_loop:
+                saver.rescore_best(self.fingerprints["val"], partial(self._score, step.model))
             resumed.restore(state, step, self.call_hook)
             loop.replay_schedule()
         self.compile(step.model, self.compilation, varying_sizes=not self.fixed_size, training=True)
@@ -92,7 +101,7 @@ class Trainer(Runner):
         options = deepcopy(self.cfg.optim_wrapper)
         scaling = self.cfg.get("auto_scale_lr") or {}
         if scaling.get("enable"):
-            if "base_batch_size" not in scaling:
+            if not scaling.get("base_batch_size"):
                 raise UserError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
             options.optimizer.lr *= plan.total / scaling["base_batch_size"]
             say(f"Scaled the learning rate by {plan.total}/{scaling['base_batch_size']}.")
@@ -116,14 +125,20 @@ class Trainer(Runner):
 
         if recipe_total(self.cfg) is None or not isinstance(loader_for(plan).order, SharedOrder):
             return loader_for(plan)
-        earlier = self.resumed.plan if self.resumed else None
-        if earlier and earlier.total == plan.total and earlier.processes == plan.processes:
+        if self.resumed and (earlier := self.resumed.plan_for(plan, options.get("batch_size"))):
             return loader_for(earlier)
         # Segmentation recipes normalise over the whole batch, and their crops take a known amount of memory.
         if plan.passes > 1 and task_of(self.cfg).whole_batch_norm and self.device.type == "cuda":
             with closing(loader_for(plan).take(1)) as steps:
                 plan = plan.enlarged(batches_that_fit(step, next(steps)[0]))
         return loader_for(plan)
+
+    def _score(self, model: torch.nn.Module, weights: State) -> dict[str, float]:
+        """Without hooks, which would put a weight average in their place."""
+        model.load_state_dict(weights)
+        evaluation = copy(self.val_loop)
+        evaluation.call_hook = lambda *names, **arguments: None
+        return scalars(evaluation.run())
 
     def _snapshot(self, step: TrainStep, loader: StepLoader, resumable: bool) -> dict[str, Any]:
         meta = dict(
@@ -135,6 +150,7 @@ class Trainer(Runner):
             epoch=self.epoch,
             batch=vars(loader.plan),
             steps_per_epoch=len(loader),
+            fingerprints=self.fingerprints,
         )
         checkpoint = dict(meta=meta, state_dict=step.model.state_dict())
         if resumable:
