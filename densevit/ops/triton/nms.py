@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BOXES = 128
+BOXES = 64  # larger blocks spill registers
 
 
 def nms_mask(boxes: Tensor, classes: Tensor, threshold: float) -> Tensor:
