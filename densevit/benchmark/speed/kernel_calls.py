@@ -11,10 +11,12 @@ from torch import Tensor
 
 from densevit.ops.factorized_attention import factorized_attention
 from densevit.ops.local_attention import local_attention
+from densevit.ops.overlaps import nms_mask
 from densevit.ops.pyramid import add_enlarged
 from densevit.ops.resampling import resize_matrix
 from densevit.ops.resized_argmax import resized_argmax
 from densevit.ops.resized_cross_entropy import resized_cross_entropy
+from densevit.ops.roi_align import pyramid_roi_align
 from densevit.ops.window_attention import window_attention
 
 Call = tuple[Callable, list[Tensor]]
@@ -66,6 +68,26 @@ def _local(small: bool, device: torch.device) -> Call:
     return lambda q, k, v, relative: local_attention(q, k, v, 7, relative), inputs
 
 
+def _boxes(device: torch.device, *shape: int) -> Tensor:
+    """In an image of 800x1216, with sides of 56 to 112 pixels."""
+    corners = torch.rand(*shape, 2, device=device) * torch.tensor([1104, 688], device=device)
+    return torch.cat([corners, corners + 56 * (1 + torch.rand_like(corners))], dim=-1)
+
+
+def _roi_align(small: bool, device: torch.device) -> Call:
+    count, stride, width, size = (2, 64, 8, 2) if small else (1024, 4, 256, 7)
+    rois = torch.cat([torch.randint(2, (count, 1), device=device), _boxes(device, count)], dim=1)
+    levels = torch.zeros(count, dtype=torch.long, device=device)
+    maps = _maps(device, (2, width, 800 // stride, 1216 // stride))
+    return lambda x: pyramid_roi_align([x], [stride], rois, levels, size), maps
+
+
+def _nms(small: bool, device: torch.device) -> Call:
+    shape = (2, 70) if small else (10, 2000)
+    boxes, scores = _boxes(device, *shape), torch.rand(shape, device=device)
+    return lambda scores: nms_mask(boxes, (scores > 0.05).int() - 1, 0.7), [scores]
+
+
 KERNELS = {
     "resized-cross-entropy": _cross_entropy,
     "resized-argmax": _argmax,
@@ -73,4 +95,6 @@ KERNELS = {
     "window-attention": _window,
     "factorized-attention": _factorized,
     "local-attention": _local,
+    "roi-align": _roi_align,
+    "nms": _nms,
 }

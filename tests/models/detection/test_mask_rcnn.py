@@ -3,17 +3,24 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from mmdet.models.task_modules import RandomSampler
-from mmdet.structures.mask import PolygonMasks
+from mmdet.structures.mask import BitmapMasks, PolygonMasks
+from mmdet.structures.mask.mask_target import mask_target_single
+from mmengine import ConfigDict
 from tiny_detectors import batch, losses_and_gradients, tiny_config, twins
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
+from densevit.benchmark.operations import Observer
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.overrides import dicts_in
 from densevit.engine.compilation import compiled_parts
 from densevit.errors import UserError
 from densevit.models.build import build_model
 from densevit.models.detection import box_head, sampling
+from densevit.models.detection.mask_head import mask_targets
 
 FEW = {
     "model.train_cfg.rpn_proposal.nms_pre": 300,
@@ -90,6 +97,37 @@ def test_losses_and_gradients_equal_mmdets(monkeypatch, setting, counts, last_fi
         ours.rpn_head.supports_batched_loss() == ours.roi_head.supports_batched_loss() == (setting in USUAL)
     )
     assert_same_training(ours, stock, lambda: batch(counts))
+
+
+def test_matching_a_few_objects_at_a_time_gives_mmdets_losses(monkeypatch):
+    draw_in_order(monkeypatch, True)
+    monkeypatch.setattr(sampling, "PAIRS_AT_ONCE", 1000)
+    assert_same_training(*models("mmdet's matching"), lambda: batch((14, 0, 5)))
+
+
+@pytest.mark.parametrize("name", ["mpvit_maskrcnn_coco", "mpvit_small_retinanet_coco"])
+def test_a_crowded_image_never_makes_a_tensor_of_all_its_objects_and_anchors(monkeypatch, name):
+    monkeypatch.setattr(sampling, "PAIRS_AT_ONCE", 2**18)
+    model = build_model(tiny_config(name, FEW if "maskrcnn" in name else None))
+    data, sizes = batch((2000,)), []
+
+    def note(operator, args, kwargs, result):
+        sizes.extend(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))
+
+    with Observer(note):
+        assert losses_and_gradients(model, data)[0]["loss"].isfinite()
+    assert max(sizes) < 2**20  # there are over 6,000 anchors, and 30,000 pixels in a mask
+
+
+@given(st.integers(0, 10**6), st.integers(1, 9))
+def test_mask_targets_equal_mmdets_at_borders_and_outside_the_objects_boxes(seed, count):
+    torch.manual_seed(seed)
+    masks = BitmapMasks(torch.randint(2, (4, 23, 31), dtype=torch.uint8).numpy(), 23, 31)
+    corners = 40 * torch.rand(count, 2) - 6
+    boxes, matched = torch.cat([corners, corners + 15 * torch.rand(count, 2)], 1), torch.randint(4, (count,))
+    settings = ConfigDict(mask_size=5, soft_mask_target=True)
+    expected = mask_target_single(boxes.clone(), matched, masks, settings)
+    assert_close(mask_targets(boxes, matched, masks, settings, boxes.device), expected)
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")

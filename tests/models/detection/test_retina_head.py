@@ -7,7 +7,8 @@ def models():
     return twins(tiny_config("mpvit_small_retinanet_coco"))
 
 
-def test_losses_are_mmdets_over_a_moving_average_of_the_positives():
+def test_losses_are_mmdets_over_a_moving_average_of_the_positives(monkeypatch):
+    monkeypatch.setattr("densevit.models.detection.sampling.PAIRS_AT_ONCE", 20000)
     ours, stock = models()
     expected, gradients = losses_and_gradients(stock, batch((9, 2)))
     positives = sum(len(image.pos_inds) for image in stock.bbox_head._raw_positive_infos["sampling_results"])
