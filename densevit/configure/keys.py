@@ -26,10 +26,10 @@ _HEADS = """mode crop_size stride rpn rpn_proposal rcnn assigner sampler allowed
     nms_pre nms_post nms_thr nms_cfg max_per_img max_per_image max_num min_bbox_size score_thr iou_thr
     conf_thr mask_size mask_thr mask_thr_binary filter_thr num_points ga_assigner ga_sampler reg_assigner
     initial_assigner init size size_divisor topk top_k panoptic panoptic_on object_mask_thr"""
-# The keys of the dicts that no constructor takes, by the dict's own key.
+# The keys of the dicts that no constructor takes, by the dict's own key or its parent's.
 _NESTED = {
     **dict.fromkeys(["train_dataloader", "val_dataloader", "test_dataloader"], _LOADER),
-    **dict.fromkeys(["train_cfg", "test_cfg", "rpn", "rpn_proposal", "rcnn", "tta_cfg"], _HEADS),
+    **dict.fromkeys(["train_cfg", "test_cfg", "train_cfg.*", "test_cfg.*", "tta_cfg"], _HEADS),
     "nms": "iou_threshold score_threshold class_agnostic max_num split_thr min_score sigma method",
     "init_cfg": "checkpoint prefix map_location layer override",
     "norm_cfg": "requires_grad eps momentum num_groups affine",
@@ -68,14 +68,14 @@ _REGISTRIES = {
 }
 # mmengine's marks, and keys that the hosts read outside a constructor or under an older name.
 _ANYWHERE = (
-    *("type", "_scope_", "_delete_", "bg_cls_weight", "loss_weight", "in_index", "convert_to_iter_based"),
+    *("type", "_scope_", "_delete_", "bg_cls_weight", "in_index", "convert_to_iter_based"),
     *("deformable_groups", "iou_thr", "out_size", "sample_num"),
 )
 
 
 def check_keys(values: Mapping[str, Any], accepted: Mapping[str, Any]) -> None:
     """Checks the nested keys of `values` that `accepted` does not have too."""
-    for name in values.keys() & TOP_LEVEL:
+    for name in filter(values.__contains__, TOP_LEVEL):
         _check(values[name], accepted.get(name), (name,), values.get("default_scope"))
 
 
@@ -106,13 +106,15 @@ def _check_new(keys: list[str], part: dict[str, Any], at: tuple[str, ...], scope
     elif at[1:] in (("train_cfg",), ("test_cfg",)) and "rcnn" in part:
         known, is_closed = ["rpn", "rpn_proposal", "rcnn", "panoptic"], True
     else:
-        owner = "custom_keys.*" if at[-2:-1] == ("custom_keys",) else at[-1]
+        is_inner = len(at) > 1 and at[-1] not in _NESTED and "type" not in part
+        owner = f"{at[-2]}.*" if is_inner else at[-1]
         known, is_closed = _NESTED.get(owner, "").split() + _arguments(part.get("type"), at[0], scope), False
     for key in keys:
         if key in known:
             continue
         inner = [f"{name}.{key}" for name, item in part.items() if isinstance(item, dict) and key in item]
         meant = nearest(key, [*known, "type", "convert_to_iter_based"] if known else [])
+        meant = meant or next((name for name in known if name.startswith(f"{key}_")), None)
         if meant or is_closed:
             meant = meant or " or ".join(inner) or nearest(key, known, 0.5)
             hint = f"Did you mean {meant}?" if meant else f"Choose from: {', '.join(known)}."

@@ -55,7 +55,9 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
     """Puts `new` in `values` wherever `base` had the variable's value, and says if there was such a place."""
     if isinstance(base.get(name), tuple) and isinstance(new, list):  # as an option gives it
         new = tuple(new)
-    if name == "data_root":
+    if name == "crop_size" and isinstance(new, int):
+        new = (new, new)
+    if name == "data_root" and new is not None:
         move_data(values, new, base.get(name))
         return True
     if name == "metainfo":
@@ -100,7 +102,7 @@ def _refuse_idle(name: str, own: Values, base: Values) -> None:
         return
     if name not in base and nearest(name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]], 0.88) not in (None, name):
         raise unknown_name("config key", name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]])
-    if name in _SETTINGS:
+    if name in _SETTINGS or (name == "data_preprocessor" and name in base.get("model", ())):
         paths = [at for at, _ in nested(base, name) if at[0] in TOP_LEVEL and _in_scope(name, at)]
         meant = [at for at in paths if at[-1] == name] or [at for at in paths if is_named(name, at[-1])]
         example = f", such as {dotted(min(meant, key=len))}" if meant else ""

@@ -17,7 +17,7 @@ from densevit.adapt.channels import check_channels
 from densevit.adapt.checks import check_config
 from densevit.checkpoints.format import check_classes, plain, replacing
 from densevit.checkpoints.reading import Source
-from densevit.console import say
+from densevit.console import say, table
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runner import Runner
@@ -79,8 +79,8 @@ def test(
         if is_main_process():
             with replacing(path) as file:
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
-        for name, score in scalars(metrics).items():
-            say(f"{name:24} {score:.4g}")
+        scores = [(name, f"{score:.4g}") for name, score in scalars(metrics).items()]
+        say(table([("metric", "score"), *scores], numeric=True))
         say(f"Wrote {path}")
         return metrics
 
