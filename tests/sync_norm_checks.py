@@ -91,6 +91,7 @@ def eagerly(rank):
     norm = nn.SyncBatchNorm(CHANNELS)
     synchronise(norm)
     norm(torch.empty(0, CHANNELS, 2, 2, requires_grad=True)).sum().backward()
+    assert norm.running_mean.tolist() == [0] * CHANNELS
     assert norm.running_var.tolist() == [1] * CHANNELS and norm.weight.grad.tolist() == [0] * CHANNELS
 
 

@@ -14,6 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 # The Python wrappers of these operators change their names between releases.
 _collectives = torch.ops._c10d_functional
+# Stands for 0, by which joining would divide. torch drops such rows instead, and waits to find them.
+_EMPTY_COUNT = 1e-20
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -35,21 +37,35 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         x = _dense(input)
         with torch.no_grad():
-            own = _moments(x.detach(), self.eps)
-            rows = _collectives.all_gather_into_tensor(own[None], self.group_size, self.group_name)
-            mean, variance, total = _joined(_collectives.wait_tensor(rows))
-            if self.track_running_stats:
-                self._track(mean, variance, total)
-        return _Normalise.apply(x, self.weight, self.bias, mean, variance, total, self.eps, self.group_name)
+            own = _moments(x.detach(), self.eps)[None]
+            rows = _collectives.all_gather_into_tensor(own, self.group_size, self.group_name)
+            means, inverse_stds, counts = _collectives.wait_tensor(rows).split(x.shape[1], dim=1)
+            mean, inverse_std = self._join(x.detach(), means, inverse_stds, counts)
+        return _Normalise.apply(
+            x, self.weight, self.bias, mean, inverse_std, counts, self.eps, self.group_name
+        )
 
-    def _track(self, mean: Tensor, variance: Tensor, total: Tensor) -> None:
+    def _join(self, x: Tensor, means: Tensor, inverse_stds: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """The joined batch's statistics, from one row a process. It also updates the running ones."""
         buffers: Any = self.num_batches_tracked, self.running_mean, self.running_var
         batches, running_mean, running_var = buffers
-        batches.add_(1)
-        rate = total.clamp(max=1) * (1 / batches if self.momentum is None else self.momentum)
-        unbiased = torch.addcdiv(variance, variance, (total - 1).clamp(min=1))
-        for running, value in ((running_mean, mean), (running_var, unbiased)):
-            running.lerp_(value.to(running.dtype), rate.to(running.dtype))
+        if self.track_running_stats:
+            batches.add_(1)
+            if _is_native(x) and self.momentum is not None and running_mean.dtype == means.dtype:
+                return torch.batch_norm_gather_stats_with_counts(
+                    x, means, inverse_stds, running_mean, running_var, self.momentum, self.eps, counts[:, 0]
+                )
+        total = counts.sum()
+        shares = counts / total
+        mean = (means * shares).sum(0)
+        # The variance within the processes plus that between them, so nothing cancels.
+        variance = ((inverse_stds**-2 - self.eps + (means - mean) ** 2) * shares).sum(0).clamp(min=0)
+        if self.track_running_stats:
+            rate = total.clamp(max=1) * (1 / batches if self.momentum is None else self.momentum)
+            unbiased = variance * total / (total - 1).clamp(min=1)
+            for running, value in ((running_mean, mean), (running_var, unbiased)):
+                running.lerp_(value.to(running.dtype), rate.to(running.dtype))
+        return mean, (variance + self.eps).rsqrt()
 
 
 def synchronise(model: nn.Module) -> None:
@@ -64,32 +80,21 @@ def synchronise(model: nn.Module) -> None:
 
 
 def _moments(x: Tensor, eps: float) -> Tensor:
-    """[2C + 1] in float32 or wider: the channels' means, their variances, and the count of values in each."""
+    """[2C + 1] in float32 or wider: each channel's mean, each one's inverse deviation, and their count."""
     dtype, channels = torch.promote_types(x.dtype, torch.float32), x.shape[1]
     if x.numel() == 0:
-        return x.new_zeros(2 * channels + 1, dtype=dtype)
-    if torch.compiler.is_compiling():
-        variance, mean = torch.var_mean(x.to(dtype), _other_axes(x), correction=0)
-    elif x.is_cuda:
+        mean, inverse_std = x.new_zeros(channels, dtype=dtype), x.new_ones(channels, dtype=dtype)
+        return torch.cat([mean, inverse_std, mean.new_full((1,), _EMPTY_COUNT)])
+    if _is_native(x):
         mean, inverse_std = torch.batch_norm_stats(x, eps)
-        variance = (inverse_std**-2 - eps).clamp(min=0)
-    else:  # a CPU's var_mean is not vectorised
-        mean = x.mean(_other_axes(x), dtype=dtype)
-        variance = (x - _along(mean, x)).square_().mean(_other_axes(x))
-    return torch.cat([mean, variance, mean.new_full((1,), x.numel() // channels)])
-
-
-def _joined(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, variance and count of all values, from one row of `_moments` a process.
-
-    The variance is that within the processes plus that between them, so nothing cancels.
-    """
-    means, variances, counts = rows.split(rows.shape[1] // 2, dim=1)
-    total = counts.sum(0)
-    shares = counts / total.clamp(min=1)
-    mean = (means * shares).sum(0)
-    offsets = means - mean
-    return mean, (torch.addcmul(variances, offsets, offsets) * shares).sum(0), total
+    else:
+        if torch.compiler.is_compiling():
+            variance, mean = torch.var_mean(x.to(dtype), _other_axes(x), correction=0)
+        else:  # a CPU's var_mean is not vectorised
+            mean = x.mean(_other_axes(x), dtype=dtype)
+            variance = (x - _along(mean, x)).square_().mean(_other_axes(x))
+        inverse_std = (variance + eps).rsqrt()
+    return torch.cat([mean, inverse_std, mean.new_full((1,), x.numel() // channels)])
 
 
 class _Normalise(torch.autograd.Function):
@@ -105,24 +110,23 @@ class _Normalise(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         mean: Tensor,
-        variance: Tensor,
-        total: Tensor,
+        inverse_std: Tensor,
+        counts: Tensor,
         eps: float,
         group_name: str,
     ) -> Tensor:
-        inverse_std = (variance + eps).rsqrt()
-        ctx.save_for_backward(x, weight, mean, inverse_std, total)
+        ctx.save_for_backward(x, weight, mean, inverse_std, counts)
         ctx.group_name = group_name
-        ctx.native = x.is_cuda and x.numel() > 0 and not torch.compiler.is_compiling()
+        ctx.native = _is_native(x)
         if ctx.native:
             return torch.batch_norm_elemt(x, weight, bias, mean, inverse_std, eps)
         weight, bias = (None if part is None else part.to(mean.dtype) for part in (weight, bias))
-        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+        return F.batch_norm(x, mean, inverse_std**-2 - eps, weight, bias, eps=eps)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, inverse_std, total = ctx.saved_tensors
+        x, weight, mean, inverse_std, counts = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         if ctx.native:
             grad = _dense(grad)
@@ -140,14 +144,20 @@ class _Normalise(torch.autograd.Function):
             weight = None if weight is None else weight.to(mean.dtype)
             if ctx.native:
                 grad_x = torch.batch_norm_backward_elemt(
-                    grad, x, mean, inverse_std, weight, sums, products, total.int()
+                    grad, x, mean, inverse_std, weight, sums, products, counts.int()
                 )
             else:
+                total = counts.sum()
                 slope = _along(products * inverse_std**2 / total, x)
                 scale = _along(inverse_std if weight is None else inverse_std * weight, x)
                 through_statistics = torch.addcmul(_along(sums / total, x), centred, slope)
                 grad_x = ((grad - through_statistics) * scale).to(x.dtype)
         return grad_x, grad_weight if wanted[1] else None, grad_bias if wanted[2] else None, *[None] * 5
+
+
+def _is_native(x: Tensor) -> bool:
+    """Whether torch's own kernels run. They need a GPU and some values, and the compiler cannot fuse them."""
+    return x.is_cuda and x.numel() > 0 and not torch.compiler.is_compiling()
 
 
 def _dense(x: Tensor) -> Tensor:
