@@ -100,14 +100,18 @@ def read_image(source: ImageSource) -> np.ndarray:
         pixels = np.empty((height, width, 3), np.uint8)
         rows = max(1, _BAND_PIXELS // max(width, 1))
         for top in range(0, height, rows):  # each conversion makes a copy, which a band keeps small
-            pixels[top : top + rows] = _as_bgr(upright.crop((0, top, width, min(top + rows, height))))
+            band = upright if rows >= height else upright.crop((0, top, width, min(top + rows, height)))
+            _write_bgr(band, pixels[top : top + rows])
         return pixels
 
 
-def _as_bgr(image: Image.Image) -> np.ndarray:
+def _write_bgr(image: Image.Image, out: np.ndarray) -> None:
     if image.mode.startswith("I;16"):
-        return (np.asarray(image) >> 8)[..., None]
-    return cv2.cvtColor(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR)
+        out[:] = (np.asarray(image) >> 8)[..., None]
+    else:
+        cv2.cvtColor(
+            np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR, out
+        )
 
 
 def inspect_image(path: str) -> Inspected:

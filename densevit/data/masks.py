@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -94,6 +95,10 @@ def read_mask(path: str | os.PathLike[str], table: Mapping[int, int]) -> np.ndar
     """(H, W) labels by `table`, from code to label: uint8, or uint16 where the labels need it."""
     with open_image(path) as image:
         codes = _codes(path, image)
+    if codes.dtype == np.uint8 and max(table.values()) < 256:
+        lookup = np.array([table.get(code, -1) for code in range(256)], np.int16)
+        if (labels := cv2.LUT(codes, lookup)).min() >= 0:
+            return labels.astype(np.uint8)
     distinct, which, lengths = find_runs(codes)
     if unknown := [code for code in distinct.tolist() if code not in table]:
         raise UserError(f"{path} holds the value {value_of(unknown[0])}, which belongs to no class.")

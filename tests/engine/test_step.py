@@ -159,4 +159,5 @@ def test_a_consolidated_batch_keeps_its_values_and_layouts(request, model):
         map_tensors(lambda tensor, found=found: found.append(tensor) or tensor, data)
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert after[0].stride() == before[0].stride()
-    assert len({t.untyped_storage().data_ptr() for t in after}) == len({t.dtype for t in before})
+    blocks = {tensor.untyped_storage().data_ptr() for tensor in after if tensor.numel()}
+    assert len(blocks) == len({tensor.dtype for tensor in before if tensor.numel()})

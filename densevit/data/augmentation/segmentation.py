@@ -62,6 +62,11 @@ class RandomFlip(transforms.RandomFlip):
         if image.dtype == np.uint8 and image.shape[2:] == (3,):
             results["img"] = cv2.flip(image, _FLIP_CODES[results["flip_direction"]])
 
+    def _flip_seg_map(self, seg_map: np.ndarray, direction: str) -> np.ndarray:
+        if seg_map.dtype == np.uint8 and seg_map.ndim == 2 and self.swap_seg_labels is None:
+            return cv2.flip(seg_map, _FLIP_CODES[direction])
+        return super()._flip_seg_map(seg_map, direction)
+
 
 @TRANSFORMS.register_module()
 class PhotoMetricDistortion(transforms.PhotoMetricDistortion):
@@ -123,4 +128,4 @@ class PackSegInputs(transforms.PackSegInputs):
 
 
 def _channels_first(pixels: Any) -> torch.Tensor:
-    return torch.from_numpy(np.array(np.atleast_3d(pixels), order="C").transpose(2, 0, 1))
+    return torch.from_numpy(np.require(np.atleast_3d(pixels), requirements="CW").transpose(2, 0, 1))

@@ -1,6 +1,6 @@
 """Hands a batch from a worker to the training process in few pieces."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,21 +10,23 @@ from densevit.engine.hardware.device import map_tensors
 
 
 def consolidated(data: Any) -> Any:
-    """A copy whose tensors keep their layouts, and lie in one block of memory for each dtype.
+    """A copy whose tensors keep their layouts, and lie in one block of shared memory for each dtype.
 
-    Each block costs a file of shared memory and a connection that passes it on.
+    Each block costs a file, and a connection that passes it on.
     """
-    sizes: Counter[torch.dtype] = Counter()
+    groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
 
-    def count(tensor: Tensor) -> Tensor:
-        sizes[tensor.dtype] += tensor.numel()
-        return tensor
+    def alias(tensor: Tensor) -> Tensor:
+        groups[tensor.dtype].append(tensor.detach())
+        return groups[tensor.dtype][-1]
 
-    def move(tensor: Tensor) -> Tensor:
-        sizes[tensor.dtype] -= tensor.numel()
-        strides = torch.empty_like(tensor, device="meta").stride()
-        return blocks[tensor.dtype].as_strided(tensor.shape, strides, sizes[tensor.dtype]).copy_(tensor)
-
-    map_tensors(count, data)
-    blocks = {dtype: torch.empty(size, dtype=dtype) for dtype, size in sizes.items()}
-    return map_tensors(move, data)
+    copy = map_tensors(alias, data)
+    for dtype, tensors in groups.items():
+        # As torch's own collation allocates. `share_memory_` would copy the block once more.
+        block = torch.UntypedStorage._new_shared(max(1, sum(map(Tensor.numel, tensors))) * dtype.itemsize)
+        offset = 0
+        for tensor in tensors:
+            values, strides = tensor.detach(), torch.empty_like(tensor, device="meta").stride()
+            tensor.set_(block, offset, tensor.shape, strides).copy_(values)
+            offset += tensor.numel()
+    return copy

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.signal_handling import _remove_worker_pids, _set_worker_pids
 
 from densevit.console import log_to_file
+from densevit.engine.allocator import keep_freed_memory
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.batches.sharing import consolidated
 from densevit.engine.hardware.device import map_tensors
@@ -151,6 +152,7 @@ def _start_worker(configured: Callable[[int], None] | None, worker: int) -> None
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    keep_freed_memory()
     if configured:
         configured(worker)
 

@@ -83,7 +83,9 @@ def map_tensors(function: Callable[[Tensor], Tensor], data: Any) -> Any:
     if isinstance(data, Tensor):
         return function(data)
     if isinstance(data, BaseDataElement):
-        copy = data.new()
+        copy = type(data)()
+        for key, value in data.metainfo_items():  # `new` would copy each value deeply
+            copy.set_field(value, key, field_type="metainfo")
         copy.set_data({key: map_tensors(function, value) for key, value in data.items()})
         return copy
     if isinstance(data, dict):
