@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, Weightless, build_weightless, output_levels
-from densevit.adapt.rewiring import Unfit, as_list, rewire
+from densevit.adapt.rewiring import Incompatible, as_list, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import import_densevit
 from densevit.errors import UserError
@@ -36,7 +36,7 @@ def swap_backbone(config: Config, name: str) -> list[str]:
     draft = copy.deepcopy(config)
     try:
         changes = _swap(draft, backbone)
-    except Unfit as reason:
+    except Incompatible as reason:
         raise UserError(
             f"This config cannot take {name}: {reason}. "
             "Start from one that reads an ordinary pyramid, such as an FPN or UperNet config."
@@ -50,13 +50,13 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
     outer = config.get("model") or {}
     model = outer.get("detector", outer)  # trackers and semi-supervised models wrap a detector
     if "type" not in (model.get("backbone") or {}):
-        raise Unfit("its model has no `backbone` with a `type`")
+        raise Incompatible("its model has no `backbone` with a `type`")
     old = model["backbone"]
     new: Part = dict(type=f"densevit.{type(backbone).__name__}", arch=backbone.arch)
     changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
     if task_of(config).dense:
         changes += _connect(config, model, new, backbone)
-        changes += _fit_input(config, model, new, backbone)
+        changes += _adapt_input(config, model, new, backbone)
     elif isinstance(backbone, MLPMixer):
         views = [
             step for step in dicts_in(config.train_dataloader) if step.get("type") == "densevit.TrainView"
@@ -104,13 +104,15 @@ def _connect(config: Config, model: Part, new: Part, backbone: Backbone) -> list
 def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
     old = model["backbone"]
     if any("shared_head" in part and part["shared_head"] for part in dicts_in(model)):
-        raise Unfit("its RoI head is the last stage of a ResNet (`shared_head`)")
+        raise Incompatible("its RoI head is the last stage of a ResNet (`shared_head`)")
     if any("rfp_backbone" in part for part in dicts_in(model.get("neck"))):
-        raise Unfit("its neck runs a second copy of the old backbone")
+        raise Incompatible("its neck runs a second copy of the old backbone")
     if "ResNe" in str(old["type"]) and "dilations" in old and 1 in old.get("strides", ())[1:]:
-        raise Unfit(f"it needs dilated strides (dilations={old['dilations']}), which transformers lack")
+        raise Incompatible(
+            f"it needs dilated strides (dilations={old['dilations']}), which transformers lack"
+        )
     if old.get("in_channels", 3) != 3:
-        raise Unfit(f"its images have {old['in_channels']} channels, and our backbones read RGB")
+        raise Incompatible(f"its images have {old['in_channels']} channels, and our backbones read RGB")
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_weightless(type(old)(plain), scope)
@@ -121,7 +123,9 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
         return output_levels(build_weightless(pyramid, scope), levels) if pyramid else levels
     except Exception as error:  # the hosts' constructors can raise anything
         cause = str(error).partition("\n")[0]
-        raise Unfit(f"the outputs of its backbone {old['type']} could not be found ({cause})") from error
+        raise Incompatible(
+            f"the outputs of its backbone {old['type']} could not be found ({cause})"
+        ) from error
 
 
 def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
@@ -135,10 +139,10 @@ def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
             return list(range(len(own) - len(strides), len(own)))
     repeats = not rising and list(strides) == sorted(strides)
     kind = " (a dilated or single-stride backbone's)" if repeats else ""
-    raise Unfit(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")
+    raise Incompatible(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")
 
 
-def _fit_input(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:
+def _adapt_input(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:
     """What backbones of a single stride need of the images, and of their outputs."""
     if len(set(backbone.out_strides)) > 1:
         return []
@@ -147,7 +151,7 @@ def _fit_input(config: Config, model: Part, new: Part, backbone: Backbone) -> li
     preprocessor = _preprocessors(config)[0]
     if isinstance(backbone, MLPMixer):
         if not crops or not preprocessor.get("size"):
-            raise Unfit("an MLP-Mixer takes one image size, and this config's images vary")
+            raise Incompatible("an MLP-Mixer takes one image size, and this config's images vary")
         new["image_size"] = size = tuple(preprocessor["size"])
         preprocessor["test_cfg"] = dict(size=size)
         model["test_cfg"] = dict(mode="slide", crop_size=size, stride=tuple(2 * side // 3 for side in size))
@@ -203,7 +207,9 @@ def _normalise(config: Config, weights: Weights) -> list[str]:
             part.pop("rgb_to_bgr", None)
             changed = True
     if changed and any(key.startswith("teacher") for part in dicts_in(config.model) for key in part):
-        raise Unfit("its teacher would be given images normalised for this backbone instead of its own")
+        raise Incompatible(
+            "its teacher would be given images normalised for this backbone instead of its own"
+        )
     return [f"Images are now RGB, with mean {list(weights.mean)} and std {list(weights.std)}."] * changed
 
 
@@ -212,5 +218,5 @@ def _preprocessors(config: Config) -> list[Part]:
     given = [part.get("data_preprocessor") for part in (*dicts_in(config.model), config)]
     found = [part for part in given if part and "data_preprocessor" not in part]
     if not found:
-        raise Unfit("it has no `data_preprocessor`, so its normalisation cannot be set")
+        raise Incompatible("it has no `data_preprocessor`, so its normalisation cannot be set")
     return found

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from densevit.adapt.checks import survey_config
-from densevit.adapt.schedule import fit_schedule
+from densevit.adapt.schedule import adapt_schedule
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_heads, import_densevit
 from densevit.data.checked import SKIPPABLE
@@ -52,8 +52,8 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
-    task.fit_to_data(config, splits, changes)
-    fit_schedule(config, len(splits[0].survey.samples), changes)
+    task.adapt_to_labels(config, splits, changes)
+    adapt_schedule(config, len(splits[0].survey.samples), changes)
     return changes
 
 

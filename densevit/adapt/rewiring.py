@@ -7,7 +7,7 @@ from densevit.adapt.probing import Level, build_weightless, output_levels
 from densevit.configure.overrides import dicts_in
 
 
-class Unfit(Exception):
+class Incompatible(Exception):
     """The reason why a config cannot take a backbone."""
 
 
@@ -49,7 +49,9 @@ def _rewire_neck(
         return changes, before, output_levels(build_weightless(neck, scope), new) if before else []
     except Exception as error:  # the hosts' constructors can raise anything
         channels = [level.channels for level in new]
-        raise Unfit(f"its neck {neck['type']} does not take {channels} channels ({error!r})") from error
+        raise Incompatible(
+            f"its neck {neck['type']} does not take {channels} channels ({error!r})"
+        ) from error
 
 
 def as_list(parts: Any) -> list[dict[str, Any]]:
@@ -74,7 +76,7 @@ def _set_inputs(
             indices = indices[::-1]
         if len(indices) == len(given):
             return _set(name, part, "in_channels", [new[index].channels for index in indices])
-    raise Unfit(
+    raise Incompatible(
         f"its {name} ({part.get('type')}) has in_channels={given}, which does not follow from the "
         f"{[level.channels for level in old]} channels that it is given"
     )

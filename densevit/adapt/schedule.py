@@ -11,7 +11,7 @@ from densevit.tasks import task_of
 FEWEST_STEPS = 500
 
 
-def fit_schedule(config: Config, images: int, changes: list[str]) -> None:
+def adapt_schedule(config: Config, images: int, changes: list[str]) -> None:
     """Warm-up and linear decay, with a batch and a number of steps that grow with the data."""
     rule = task_of(config).recipe
     if images >= rule.enough:

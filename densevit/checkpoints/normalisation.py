@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.model import BaseDataPreprocessor
 from torch import nn
@@ -68,7 +69,9 @@ def _stated(checkpoint: Mapping[str, Any], source: Source) -> Normalisation | No
     found = repository_file(source, "config.json").get("pretrained_cfg")  # timm's
     found = found or repository_file(source, "preprocessor_config.json")
     mean, std = (found.get(key) or found.get(f"image_{key}") for key in ("mean", "std"))
-    return dict(mean=[255 * x for x in mean], std=[255 * x for x in std]) if mean and std else None
+    if not (mean and std and found.get("do_normalize", True)):
+        return None
+    return dict(mean=(255 * np.ravel(mean)).tolist(), std=(255 * np.ravel(std)).tolist())
 
 
 def _read(preprocessor: Any) -> Normalisation:

@@ -26,7 +26,9 @@ def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     if isinstance(text, str) and len(text) <= MOST_CHARACTERS:
         with suppress(SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
             values = _assigned_values(text)
-            return values if isinstance(values["model"], dict) else None
+            parts = [values.get(key) for key in ("data_preprocessor", "val_dataloader", "test_dataloader")]
+            if isinstance(values["model"], dict) and all(isinstance(part, dict | None) for part in parts):
+                return values
     return None
 
 

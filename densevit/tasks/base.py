@@ -83,7 +83,7 @@ class Task(ABC):
     def find_data(self, config: Config, root: Path, changes: list[str]) -> FoundData:
         """The options of each split's data set in a folder, and the names of the training images."""
 
-    def fit_to_data(self, config: Config, splits: list[Split], changes: list[str]) -> None:  # noqa: B027
+    def adapt_to_labels(self, config: Config, splits: list[Split], changes: list[str]) -> None:  # noqa: B027
         """Sets what depends on the labels, beyond the number of classes."""
 
     def check(self, config: Config, splits: list[Split], findings: Findings) -> None:  # noqa: B027

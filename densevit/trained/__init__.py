@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config
@@ -16,6 +17,7 @@ from densevit.checkpoints.reading import Source, read_checkpoint
 from densevit.checkpoints.statements import meta_of, stored_config
 from densevit.configure.loading import is_model_file, load_config
 from densevit.configure.overrides import set_data_root
+from densevit.configure.parts import test_set_of
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
@@ -48,7 +50,15 @@ class ModelFile(os.PathLike[str]):
                 f"{self} holds no config as plain data, so it does not say what model it is. Name the config "
                 "first, and then the weights."
             )
-        return load_config(vetted_config(stored, self, with_data), options)
+        config = vetted_config(stored, self, with_data)
+        root, work_dir = test_set_of(config).get("data_root"), Path(str(stored.get("work_dir")))
+        if isinstance(root, str) and not os.path.exists(root) and not work_dir.is_absolute():
+            # Both paths were relative to the folder in which training ran, so the file's place tells that.
+            place = Path(self).expanduser().absolute().parent
+            for ran_in in place.parents:
+                if ran_in / work_dir == place and (ran_in / root).is_dir():
+                    set_data_root(config, ran_in / root)
+        return load_config(config, options)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from densevit.checkpoints.statements import repository_file, stored_config
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import test_set_of
 from densevit.errors import UserError
+from densevit.tasks import task_of
 from densevit.trained.vetting import MODEL, registered, vetted
 
 # Arguments that only training reads, or that the weights' shapes vouch for. The config's values stand.
@@ -35,7 +36,7 @@ def reconcile(config: Config, checkpoint: Mapping[str, Any], source: Source) -> 
     scope, stored = config.get("default_scope"), stored_config(checkpoint)
     comparison, own = _Comparison(source, scope), _model_of(config)
     if stored:
-        if (trained := stored.get("default_scope")) != scope and {trained, scope} <= {None, "mmdet", "mmseg"}:
+        if task_of(Config(dict(default_scope=str(stored.get("default_scope"))))) is not task_of(config):
             raise UserError(f"{source} is for another task than the config. Give the weights alone.")
         comparison.compare(own, _model_of(stored), "model")
         comparison.compare_pipelines(*(test_set_of(side).get("pipeline") for side in (config, stored)))

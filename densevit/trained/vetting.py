@@ -9,6 +9,7 @@ and plain words.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
@@ -20,7 +21,7 @@ from densevit.errors import UserError
 
 MODEL, DATA = ("MODELS", "TASK_UTILS"), ("DATASETS", "TRANSFORMS", "DATA_SAMPLERS", "FUNCTIONS")
 _SCOPES = ("mmengine", "mmdet", "mmseg", "densevit")
-_OPERATIONS = ("nms", "soft_nms", "RoIAlign", "RoIPool", "DeformRoIPoolPack", "ModulatedDeformRoIPoolPack")
+_OPERATIONS = re.compile(r"(soft_)?nms|(Simple)?RoIAlign|(Modulated)?(Deform)?RoIPool(Pack)?")  # mmcv's
 # Metrics that write nothing, once the options below are gone.
 _METRICS = ("Accuracy", "IoUMetric", "CocoMetric", "CocoPanopticMetric", "LVISMetric", "VOCMetric")
 _DROPPED = (
@@ -34,7 +35,8 @@ _LOADING = (
     *("RandomSamplingNegPos", "Albu", "InstaBoost"),
 )
 _FOR_PREDICTION = ("data_root", "ann_file", "metainfo", "pipeline")
-_WORDS = re.compile(r"[\w +,-]*")
+_VARIABLES = ("data_root", "crop_size")
+_WORDS = re.compile(r"([\w +,-]|\.\d)*")
 # mmengine fetches URLs, and reads these formats with loaders that run code.
 _UNSAFE_PATH = re.compile(r"://|(^|\.)(pkl|pickle|ya?ml)$")
 
@@ -53,6 +55,9 @@ def vetted_config(stored: dict[str, Any], source: Source, with_data: bool) -> Co
         if not with_data:
             own = {key: value for key, value in test_set_of(stored).items() if key in _FOR_PREDICTION}
             values["test_dataloader"] = vetted(dict(dataset=own), scope, DATA)
+        # These are for options to change, as in the config's own file.
+        values["test_pipeline"] = deepcopy(test_set_of(values).get("pipeline"))
+        values |= {key: vetted(stored[key], scope, DATA, key, True) for key in _VARIABLES if key in stored}
     except (UserError, AttributeError, TypeError, KeyError) as error:
         fault = error if isinstance(error, UserError) else "is malformed"
         raise UserError(
@@ -82,7 +87,7 @@ def vetted(value: Any, scope: str | None, kinds: Sequence[str], key: Any = None,
         is_safe = value in _SCOPES
     elif key == "type" or not (paths or _WORDS.fullmatch(value.replace(".", "") if key == "name" else value)):
         is_allowed = name in _METRICS if kinds == ("METRICS",) else name not in _LOADING
-        is_safe = value in _OPERATIONS or (is_allowed and registered(value, scope, kinds) is not None)
+        is_safe = bool(_OPERATIONS.fullmatch(value) or (is_allowed and registered(value, scope, kinds)))
     else:
         is_safe = not _UNSAFE_PATH.search(value)
     if not is_safe:

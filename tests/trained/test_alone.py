@@ -40,6 +40,22 @@ def test_the_commands_take_the_file_alone(model, scenes):
     assert Path("work_dirs/predictions/results.json").read_text() == Path("two/results.json").read_text()
 
 
+def test_the_data_is_found_from_another_folder(edited, scenes, monkeypatch):
+    Path("work/run").mkdir(parents=True)
+    Path("data").symlink_to(scenes)
+    options = {"work_dir": "work/run", "test_dataloader.dataset.data_root": "data"}
+    edited(options).rename("work/run/best.pth")
+    monkeypatch.chdir("work/run")
+    assert densevit.test("best.pth")["aAcc"] > 70
+
+
+def test_an_option_changes_the_files_test_pipeline(edited):
+    steps = [dict(type="densevit.LoadImage"), dict(type="Resize", scale=(64, 64)), dict(type="PackSegInputs")]
+    file = edited({"test_dataloader.dataset.pipeline": steps})
+    predictor = densevit.Predictor(file, cfg_options={"test_pipeline.1.scale": (96, 96)})
+    assert predictor.dataset.pipeline[1].scale == (96, 96)
+
+
 def test_the_file_alone_exports(model):
     result = densevit.export(model, size=(56, 64))
     assert (result.path, result.outputs) == (Path("format_1.onnx"), ["labels", "logits"])

@@ -12,7 +12,7 @@ from torch import Tensor
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.errors import UserError
 from densevit.tasks.base import Recipe, Size, Task
-from densevit.tasks.detection.coco_data import check_objects, fit_detector, predicts_masks, use_coco_files
+from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_coco_files
 from densevit.tasks.detection.coco_results import CocoResults
 from densevit.tasks.detection.detections import Detections, Mask, detect_in_windows
 from densevit.tasks.drawing import Overlay
@@ -31,7 +31,7 @@ class DetectionTask(Task):
     without_classes = ("RPN",)
     records = CocoResults
     find_data = staticmethod(use_coco_files)
-    fit_to_data = staticmethod(fit_detector)
+    adapt_to_labels = staticmethod(adapt_detector)
     check = staticmethod(check_objects)
     in_windows = staticmethod(detect_in_windows)
 

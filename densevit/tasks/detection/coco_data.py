@@ -57,7 +57,7 @@ def use_coco_files(config: Config, root: Path, changes: list[str]) -> FoundData:
     return datasets, [image.file for image in file.images]
 
 
-def fit_detector(config: Config, splits: list[Split], changes: list[str]) -> None:
+def adapt_detector(config: Config, splits: list[Split], changes: list[str]) -> None:
     """Sets what depends on the objects: the mask head, the detection cap and the starting weights."""
     surveys = [split.survey for split in splits]
     if predicts_masks(config.model) and any(s.boxed > MOST_BOXED * s.amounts.total() for s in surveys):
