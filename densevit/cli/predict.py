@@ -48,7 +48,7 @@ def run(args: Namespace) -> None:
 
     from densevit.configure.loading import is_model_file
 
-    weights, *images = [None, *args.images] if is_model_file(args.config) else args.images
+    weights, images = (None, args.images) if is_model_file(args.config) else (args.images[0], args.images[1:])
     if not images:
         raise UserError(f"{args.config} is a config. Give its weights next, and then the images.")
     prepare_device(args)

@@ -61,24 +61,22 @@ class Predictor:
         cfg_options: Mapping[str, Any] | None = None,
         verbose: bool = False,
     ) -> None:
-        config, weights = open_model(config, weights, cfg_options)
-        self.task, self.dataset = task_of(config), test_set_of(config)
+        given, file = open_model(config, weights, cfg_options)
+        self.task, self.dataset = task_of(given), test_set_of(given)
         self.window, self.overlap = window, self._checked_overlap(window, overlap)
         self.device = choose_device(str(device))
         self._console = nullcontext if verbose else quiet
-        if "model" not in config or not self.dataset.get("pipeline"):
+        if "model" not in given or not self.dataset.get("pipeline"):
             raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
-        if config.model.get("type") in self.task.without_classes:
-            raise UserError(
-                f"A {config.model.type} predicts no classes. Use `densevit test` for this config."
-            )
-        with scope_of(config), warnings.catch_warnings(), self._console():
+        if given.model.get("type") in self.task.without_classes:
+            raise UserError(f"A {given.model.type} predicts no classes. Use `densevit test` for this config.")
+        with scope_of(given), warnings.catch_warnings(), self._console():
             warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training
             with building("test pipeline"):
                 self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
-            trained = load_trained(config, weights)
+            trained = load_trained(given, file)
             self.config, self.naming = trained.config, trained.naming
-            self.precision = precision_for(trained.model, config, precision, self.device, training=False)
+            self.precision = precision_for(trained.model, given, precision, self.device, training=False)
             self.model = to_device(trained.model, self.device)
             if compile:
                 compile_model(self.model, varying_sizes=self.task.varying_sizes(False), training=False)

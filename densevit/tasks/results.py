@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from densevit.data.inputs import Input, read_input
-from densevit.errors import unknown_name
+from densevit.errors import UserError, unknown_name
 from densevit.tasks.drawing import Colour, Overlay
 
 
@@ -34,7 +34,9 @@ class Result:
 
     def draw(self, image: Input | None = None) -> Image.Image:
         """The image that this was predicted from, by default that at `path`, with the prediction on it."""
-        return self.draw_over(read_input(self.path if image is None else image))
+        if (shown := self.path if image is None else image) is None:
+            raise UserError("This result is not from a file, so `draw` needs its image.")
+        return self.draw_over(read_input(shown))
 
     def draw_over(self, pixels: np.ndarray) -> Image.Image:
         """As `draw`, for a BGR array that may be changed."""

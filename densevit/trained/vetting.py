@@ -46,7 +46,7 @@ def vetted_config(stored: dict[str, Any], source: Source, with_data: bool) -> Co
     try:
         if scope not in (None, *_SCOPES):
             raise UserError(f"is for {scope!r}")
-        parts = dict.fromkeys(["model", "data_preprocessor"], MODEL)
+        parts: dict[str, Sequence[str]] = dict.fromkeys(["model", "data_preprocessor"], MODEL)
         if with_data:
             parts |= dict(tta_model=MODEL, tta_pipeline=DATA)
             parts |= {f"{split}_dataloader": DATA for split in ("val", "test")}
