@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing
 import random
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 from mmengine import DefaultScope, MessageHub, MMLogger
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from mmengine.visualization import Visualizer
 from PIL import Image
 from tiny_runs import segmentation_config
@@ -64,6 +67,17 @@ def test_runs_in_a_thread_leave_the_process_as_it_was(config, tmp_path):
     assert process_state() == before
     assert [(run.checkpoint.name, run.scores) for run in runs] == [("iter_2.pth", {})] * 2
     assert len({torch.load(run.checkpoint)["meta"]["seed"] for run in runs}) == 2
+
+
+def test_an_interrupt_saves_and_raises(config, tmp_path):
+    class Interrupt(Hook):
+        def before_train_iter(self, *unused, **named):
+            signal.raise_signal(signal.SIGINT)
+
+    HOOKS.register_module("Interrupt", force=True, module=Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        densevit.train(config, work_dir=tmp_path, cfg_options=dict(custom_hooks=[dict(type="Interrupt")]))
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["interim_iter_1.pth"]
 
 
 def test_a_mistake_is_an_exception(tmp_path):

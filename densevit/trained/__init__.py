@@ -99,7 +99,9 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
     """The model as it was trained, or a `UserError`. With `backbone_only`, the rest stays random."""
     if not config.get("model"):
         raise UserError("The config has no model. Use a whole config, not one of its bases.")
-    checkpoint = (weights if isinstance(weights, ModelFile) else ModelFile(weights)).checkpoint
+    file = weights if isinstance(weights, ModelFile) else ModelFile(weights)
+    checkpoint = file.checkpoint
+    del file.checkpoint  # with an optimiser's state it is three times the model, and callers keep the file
     config = deepcopy(config)
     overruled, changed = ([], []) if backbone_only else reconcile(config, checkpoint, weights)
     with building("model"):

@@ -63,12 +63,9 @@ class _Comparison:
     def compare(self, own: dict[str, Any], stated: dict[str, Any], path: str) -> None:
         if _same(own, stated):
             return
-        kind, alike = self.kind(own), self._take_the_same_arguments(own, stated)
+        alike = self._take_the_same_arguments(own, stated)
         for key in dict.fromkeys([*stated, *own]):
-            mine, theirs = (
-                own.get(key, _default(kind, key)),
-                stated.get(key, _default(self.kind(stated), key)),
-            )
+            mine, theirs = (side.get(key, _default(self.kind(side), key)) for side in (own, stated))
             # A mean and a deviation come with the weights, since training may have adopted other ones.
             is_ignored = _IGNORED.fullmatch(str(key)) or (key in ("mean", "std") and mine and theirs)
             if is_ignored or _same(mine, theirs):

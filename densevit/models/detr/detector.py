@@ -94,7 +94,8 @@ class DETR(BaseDetector):
 
     def exported(self, images: Tensor) -> dict[str, Tensor]:
         """Corners are fractions of the image, so they hold for the original as for its resized copy."""
-        found = detections(*self.heads(self.decode(images)[-1]), images.new_ones(1, 2))
+        logits, boxes = self.heads(self.decode(images)[-1])
+        found = detections(logits, boxes, images.new_ones(1, 2))
         return dict(zip(("boxes", "scores", "labels"), found, strict=True))
 
     @staticmethod
