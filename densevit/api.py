@@ -107,7 +107,8 @@ def train(
     """Trains a model, and leaves checkpoints, best.pth and curves.png in `work_dir`.
 
     Args:
-        pretrained: a backbone's or a whole model's weights, "imagenet", or "none" to train from scratch.
+        pretrained: a backbone's or a whole model's weights, "imagenet", "distil" to learn from a teacher,
+            or "none" to train from scratch.
         resume: True continues from the work folder's newest checkpoint, and a path from that one.
     """
     from densevit.configure.overrides import add_tensorboard, set_pretrained

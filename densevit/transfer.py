@@ -12,12 +12,19 @@ from densevit.errors import UserError
 GONE_STATUSES = (403, 404, 410)
 
 
-class Gone(UserError):
+class DownloadError(UserError):
+    """`cause` is the message without the remedy, for a caller that knows a better one."""
+
+    def __init__(self, source: str, reason: str, remedy: str) -> None:
+        self.cause = f"Could not download {source} ({reason})."
+        super().__init__(f"{self.cause} {remedy}")
+
+
+class Gone(DownloadError):
     """The host answered that it has no such file, so another try would not help."""
 
-    def __init__(self, source: str, answer: str, remedy: str = "") -> None:
-        self.cause = f"Could not download {source}: the host says that it is gone ({answer})."
-        super().__init__(f"{self.cause} {remedy}".strip())
+    def __init__(self, source: str, answer: str, remedy: str) -> None:
+        super().__init__(source, f"the host says that the file is gone: {answer}", remedy)
 
 
 @contextmanager
@@ -73,7 +80,7 @@ def _partial_file(path: Path, version: str | None) -> Path:
 
 @contextmanager
 def explained(source: str, remedy: str) -> Iterator[None]:
-    """Turns what huggingface_hub raises into `Gone`, or else into a plain `UserError`."""
+    """Turns what huggingface_hub raises into `Gone`, or else into a plain `DownloadError`."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
@@ -88,4 +95,4 @@ def explained(source: str, remedy: str) -> Iterator[None]:
         if missing and not isinstance(error, GatedRepoError):
             raise Gone(source, f"HTTP {status}", remedy) from error
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(f"Could not download {source} ({reason}). {remedy}") from error
+        raise DownloadError(source, reason, remedy) from error

@@ -118,9 +118,9 @@ def load_model(model: nn.Module, source: Source, checkpoint: Checkpoint | None =
     adopt_normalisation(model, source, checkpoint)
 
 
-def load_start(model: nn.Module, source: Source) -> None:
+def load_start(model: nn.Module, source: Source, checkpoint: Checkpoint | None = None) -> None:
     """Starts training from a file: a whole model, perhaps for other classes, or else its backbone alone."""
-    checkpoint = read_checkpoint(source)
+    checkpoint = checkpoint or read_checkpoint(source)
     adopt_normalisation(model, source, checkpoint)
     result = match_state(model, weights_in(checkpoint))
     # Class layers, and no others, differ only in their number of outputs.

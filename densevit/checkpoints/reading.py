@@ -105,7 +105,7 @@ def _from_url(url: str) -> tuple[Path, dict[str, Any]]:
                 return path, _load(path)
             with fetched(url, path, _ELSEWHERE) as file:
                 if _WEB_PAGE.match(_first_bytes(file)):
-                    raise Gone(url, "a web page in place of the file", _ELSEWHERE)
+                    raise Gone(url, "it sent a web page", _ELSEWHERE)
                 return path, _load(file, f"The file at {url}")
     except OSError as error:
         raise UserError(f"Could not keep {url} ({error}). Set TORCH_HOME to another folder.") from error

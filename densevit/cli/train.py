@@ -15,8 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument(
         "--pretrained",
-        metavar="WEIGHTS|none",
-        help=f"start from this backbone or whole model ({WEIGHTS_HELP}), from imagenet, or from scratch",
+        metavar="WEIGHTS|imagenet|distil|none",
+        help=f"start from this backbone or whole model ({WEIGHTS_HELP}), from the published weights, "
+        "with DINOv2 as a teacher, or from scratch; the teacher stands in for weights that are gone",
     )
     parser.add_argument(
         "--resume",

@@ -55,7 +55,10 @@ def _move_paths(part: dict[str, Any], olds: list[Path], root: Path) -> int:
 
 
 def set_pretrained(config: Config, source: str) -> None:
-    """Starts training from `source` alone: a backbone, a whole model, "imagenet" or "none"."""
+    """Starts training from `source` alone: a backbone, a whole model, "imagenet", "distil" or "none"."""
+    distils = source.lower() in ("distil", "distill")
+    if distils or source == "imagenet" or config.get("distil"):
+        config.distil = dict(config.get("distil") or {}, when="always" if distils else "never")
     if source == "imagenet":
         config.load_from = None
         if config.model.backbone.type.startswith("densevit."):  # a host's backbone names its own file
@@ -65,7 +68,7 @@ def set_pretrained(config: Config, source: str) -> None:
         part.pop("pretrained", None)
         if is_pretrained(part.get("init_cfg")):
             del part["init_cfg"]
-    config.load_from = None if source.lower() == "none" else source
+    config.load_from = None if distils or source.lower() == "none" else source
 
 
 def add_tensorboard(config: Config) -> None:

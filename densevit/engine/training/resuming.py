@@ -77,7 +77,7 @@ class Resumption:
             raise UserError(f"Cannot resume from {self.path} with this config: {fault}.")
         names = {id(tensor): name for name, tensor in match.given.items()}
         optimizer["state"] = {
-            names.get(id(weights[old]), old): each for old, each in optimizer["state"].items()
+            names.get(id(weights.get(old)), old): each for old, each in optimizer["state"].items()
         }
 
     def restore(self, state: TrainState, step: TrainStep, call_hook: Callable[..., None]) -> None:

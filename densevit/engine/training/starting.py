@@ -6,32 +6,57 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine import ConfigDict
+from mmengine import Config, ConfigDict
+from mmengine.dist import all_gather_object
 from torch import nn
 
 from densevit.checkpoints.filling import load_start, under, without_indices
 from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
-from densevit.checkpoints.reading import State, read_checkpoint, weights_in
+from densevit.checkpoints.reading import State, locate, mirrored, read_checkpoint, weights_in
+from densevit.checkpoints.statements import meta_of
 from densevit.configure.overrides import is_pretrained
 from densevit.console import say, warn
+from densevit.engine.training.resuming import Resumption
+from densevit.engine.training.teaching import Origin, Settings, Teaching
 from densevit.errors import UserError
 from densevit.models.backbones.base import Backbone
+from densevit.transfer import Gone
 
 
-def initialise(model: Any, source: str | None) -> None:
-    """Random values, and then `source`; without it, the files that the parts' `init_cfg` name."""
-    parts = [module for module in model.modules() if is_pretrained(getattr(module, "init_cfg", None))]
+def start(model: Any, config: Config, resumed: Resumption | None) -> Origin:
+    """Comes before DDP and the optimiser, which must find what a teacher adds to the model."""
+    settings = Settings(**(config.get("distil") or {}))
+    if resumed:  # before a weight average copies the model
+        adopt_normalisation(model, resumed.path, resumed.checkpoint)
+        if "projectors" in resumed.checkpoint:
+            return Teaching(model, config, settings)
+        return Origin(resumed.meta.get("distilled_from"))
+    source = config.get("load_from")
+    if source and settings.when == "always":
+        raise UserError(f"The config has both load_from={source} and distil.when='always'. Remove one.")
+    if settings.when == "always" or (settings.when == "gone" and not source and _published_is_gone(model)):
+        _randomise(model)
+        _warn_of_frozen_stages(model)
+        return Teaching(model, config, settings)
+    return Origin(initialise(model, source))
+
+
+def initialise(model: Any, source: str | None) -> str | None:
+    """Random values, and then `source`; without it, the files that the parts' `init_cfg` name.
+
+    Returns the files' `distilled_from`, which stays true of whatever is trained from them.
+    """
     if source:
-        for part in parts:
-            part.init_cfg = None  # `source` overwrites them, so they are not downloaded
-        model.init_weights()
-        load_start(model, source)
-        return
+        _randomise(model)
+        load_start(model, source, checkpoint := read_checkpoint(source))
+        return meta_of(checkpoint).get("distilled_from")
+    parts, distilled_from = _pretrained_parts(model), None
     for part in parts:
-        if (start := part.init_cfg["checkpoint"]) == "imagenet" and isinstance(part, Backbone):
+        if (file := part.init_cfg["checkpoint"]) == "imagenet" and isinstance(part, Backbone):
             set_normalisation(model, part.published().source, vars(part.published()))
         else:
-            adopt_normalisation(model, start, read_checkpoint(start))
+            adopt_normalisation(model, file, checkpoint := read_checkpoint(file))
+            distilled_from = distilled_from or meta_of(checkpoint).get("distilled_from")
     with tempfile.TemporaryDirectory() as folder:
         checks = [
             _HostLoad(part, Path(folder, f"{id(part)}.pth"))
@@ -43,10 +68,39 @@ def initialise(model: Any, source: str | None) -> None:
         check.verify()
     if not parts:
         say("Training from scratch.")
-        if getattr(getattr(model, "backbone", None), "frozen_stages", -1) >= 0:
-            warn(
-                "The backbone's frozen stages keep their random weights. Set model.backbone.frozen_stages=-1."
-            )
+        _warn_of_frozen_stages(model)
+    return distilled_from
+
+
+def _pretrained_parts(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_pretrained(getattr(module, "init_cfg", None))]
+
+
+def _randomise(model: Any) -> None:
+    for part in _pretrained_parts(model):
+        part.init_cfg = None  # so that nothing is downloaded
+    model.init_weights()
+
+
+def _published_is_gone(model: Any) -> bool:
+    """The same on every process. An address that the user gave may be mistyped, so it does not count."""
+    backbone: Any = getattr(model, "backbone", None)
+    if _pretrained_parts(model) != [backbone] or backbone.init_cfg["checkpoint"] != "imagenet":
+        return False
+    cause = None
+    try:
+        if isinstance(backbone, Backbone):
+            locate(mirrored(backbone.published().source))
+    except Gone as error:
+        cause = error.cause
+    if cause := next(filter(None, all_gather_object(cause)), None):
+        warn(f"{cause} If you have a copy, give it with --pretrained PATH.")
+    return bool(cause)
+
+
+def _warn_of_frozen_stages(model: Any) -> None:
+    if getattr(getattr(model, "backbone", None), "frozen_stages", -1) >= 0:
+        warn("The backbone's frozen stages keep their random weights. Set model.backbone.frozen_stages=-1.")
 
 
 class _HostLoad:

@@ -10,7 +10,7 @@ import torch
 from mmengine import Config
 from mmengine.dist import barrier
 
-from densevit.checkpoints.normalisation import adopt_normalisation, normalisation_of
+from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import State
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
@@ -28,7 +28,7 @@ from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.saving import Saver
-from densevit.engine.training.starting import initialise
+from densevit.engine.training.starting import start
 from densevit.engine.training.state import TrainState
 from densevit.errors import UserError
 from densevit.models.build import building
@@ -58,16 +58,15 @@ class Trainer(Runner):
     def train(self) -> torch.nn.Module:
         config, resumed = self.cfg, self.resumed
         plan = plan_batch(config, self.world_size)
-        if resumed:  # before a weight average copies the model
-            adopt_normalisation(self.model, resumed.path, resumed.checkpoint)
-        else:
-            with building("starting weights"):
-                initialise(self.model, config.get("load_from"))
+        with building("starting weights"):
+            origin = start(self.model, config, resumed)
+        self.register_hook(origin)
         if self.distributed:
             self.distribute()
         with building("optim_wrapper"):
             step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
         self.optim_wrapper = step.optim_wrapper
+        origin.adjust_rates(step.optimizer)
         loader = self._build_loader(plan, step)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
