@@ -39,11 +39,26 @@ def compile_model(
         if isinstance(unit, Residual) and unit.drop_path:
             # Each block has its own rate, and as a number that would be compiled into its own version.
             unit.drop_path = torch.as_tensor(unit.drop_path, device=device)
-    # Inductor fails on a CPU when it picks layouts for symbolic sizes. Ours are channels-last already.
-    options = {"layout_optimization": False} if varying_sizes and backend == "inductor" else None
+    options = inductor_options(device, varying_sizes) if backend == "inductor" else None
     for module, name in compiled_parts(model):
         compile_method(module, name, training, dynamic=varying_sizes, backend=backend, options=options)
     return True
+
+
+def inductor_options(device: torch.device, varying_sizes: bool) -> dict[str, Any]:
+    # With torch's own random numbers, compiled code drops what eager code drops, so the two can be compared.
+    options = {"fallback_random": True}
+    if device.type == "cpu":  # where Inductor fails when it picks layouts for symbolic sizes
+        return options | {"layout_optimization": not varying_sizes}
+    return options | {
+        # Otherwise a convolution's gradient fixes the image's size, so that each size is compiled anew, and
+        # beside depthwise convolutions channels-last maps are copied to NCHW and back.
+        "force_layout_optimization": True,
+        # A norm's gradient reads several small vectors. By default that gets its terms stored in float32.
+        "realize_reads_threshold": 8,
+        "realize_acc_reads_threshold": 12,
+        "realize_opcount_threshold": 60,
+    }
 
 
 def compiled_parts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:

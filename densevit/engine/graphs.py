@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from densevit.console import warn
-from densevit.engine.compilation import can_compile, compile_method, compiled_parts
+from densevit.engine.compilation import can_compile, compile_method, compiled_parts, inductor_options
 from densevit.models.backbones.base import Backbone
 
 
@@ -22,8 +22,9 @@ def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
         return False
     if not can_compile("cuda"):
         return False
+    options = inductor_options(torch.device("cuda"), varying_sizes=False) | {"triton.cudagraphs": True}
     for module, name in replayed_parts(model):
-        compile_method(module, name, training, finish=_copy_out, dynamic=False, mode="reduce-overhead")
+        compile_method(module, name, training, finish=_copy_out, dynamic=False, options=options)
     model.register_forward_pre_hook(_begin_step)
     return True
 
@@ -36,8 +37,11 @@ def replayed_parts(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _copy_out(result: Any) -> Any:
-    """The next replay overwrites a graph's outputs, which logging or a sliding window may still hold."""
-    return tree_map_only(Tensor, Tensor.clone, result)
+    """The next replay overwrites a graph's outputs, which logging or a sliding window may still hold.
+
+    Maps that carry a gradient are done with by then.
+    """
+    return tree_map_only(Tensor, lambda x: x if x.requires_grad and x.ndim > 1 else x.clone(), result)
 
 
 def _begin_step(model: nn.Module, inputs: Any) -> None:

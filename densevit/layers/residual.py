@@ -22,8 +22,8 @@ def add_branch(
     if not isinstance(drop_rate, Tensor) and drop_rate == 0:
         return x + branch
     shape = [size if axis in sample_axes else 1 for axis, size in enumerate(x.shape)]
-    scale = x.new_empty(shape).bernoulli_(1 - drop_rate).div_(1 - drop_rate)
-    return torch.addcmul(x, branch, scale)
+    scale = (torch.rand(shape, device=x.device) >= drop_rate) / (1 - drop_rate)
+    return torch.addcmul(x, branch, scale.to(x.dtype))
 
 
 class Residual(nn.Module):

@@ -30,17 +30,24 @@ def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tens
     if uses_kernel:
         from densevit.ops.triton.pyramid import enlarge_shift_add
 
-        tapped = coarse if taps is None else linear(coarse, taps.flatten(0, 1))
+        tapped = coarse if taps is None else _mix_channels(coarse, taps.flatten(0, 1))
         return enlarge_shift_add(fine, tapped, side, align_corners).permute(0, 3, 1, 2)
 
     (batch, height, width, channels), (h, w) = fine.shape, coarse.shape[1:3]
     shifts = tuple(range(-(side // 2), side // 2 + 1))
     total = fine.reshape(batch, height, width * channels)
     for shift, row in zip(shifts, [None] if taps is None else taps.unbind(), strict=True):
-        x = (coarse if row is None else linear(coarse, row)).to(fine.dtype)
+        x = (coarse if row is None else _mix_channels(coarse, row)).to(fine.dtype)
         x = _along(Axis(w, width, align_corners, shifts), x.reshape(batch * h, w * side, channels), None)
         total = _along(Axis(h, height, align_corners, (shift,)), x.view(batch, h, -1), total)
     return total.view(fine.shape).permute(0, 3, 1, 2)
+
+
+def _mix_channels(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32 a GPU gives convolutions its tensor cores, and not plain products."""
+    if x.is_cpu or x.dtype != torch.float32:
+        return linear(x, weight)
+    return F.conv2d(x.permute(0, 3, 1, 2), weight[:, :, None, None]).permute(0, 2, 3, 1)
 
 
 class Axis(NamedTuple):

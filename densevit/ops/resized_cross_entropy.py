@@ -25,16 +25,16 @@ def resized_cross_entropy(
     Returns:
         The weighted sum of the pixels' losses, and [B, H, W] telling where no class outscores the label.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    weights = weights.to(logits.dtype)
-    if backend.is_plain():
-        full = F.interpolate(logits, labels.shape[1:], mode="bilinear", align_corners=align_corners)
-        losses = F.cross_entropy(full, labels, reduction="none")
-        return (losses * weights).sum(), full.gather(1, labels[:, None])[:, 0] == full.amax(1)
+    weights = weights.to(torch.promote_types(logits.dtype, torch.float32))
     if backend.uses_kernel(resized_cross_entropy, logits, labels, weights, align_corners):
         from densevit.ops.triton.resized_cross_entropy import cross_entropy
 
         return cross_entropy(logits, labels, weights, align_corners)
+    logits = logits.to(weights.dtype)
+    if backend.is_plain():
+        full = F.interpolate(logits, labels.shape[1:], mode="bilinear", align_corners=align_corners)
+        losses = F.cross_entropy(full, labels, reduction="none")
+        return (losses * weights).sum(), full.gather(1, labels[:, None])[:, 0] == full.amax(1)
     return _Tiled.apply(logits, labels, weights, align_corners)
 
 

@@ -69,6 +69,12 @@ def test_linears(size, groups):
     assert_matches_definition(linear, x, leaf(9, 200), leaf(9), name="auto")
 
 
+@given(small, st.integers(1, 3), st.sampled_from([3, 6, 17]))
+def test_grouped_linear_as_on_a_gpu(size, groups, outputs):
+    inputs = leaf(2, *size, groups, 6), leaf(groups * outputs, 6), leaf(groups * outputs)
+    assert_matches_definition(grouped_linear, *inputs, name="auto")
+
+
 @given(small, small)
 def test_exportable_pooling_is_torchs(source, target):
     x = torch.randn(2, 3, *source)

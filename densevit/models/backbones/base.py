@@ -15,6 +15,7 @@ from densevit.checkpoints.filling import load_backbone, match_state, under
 from densevit.checkpoints.reading import State, mirrored
 from densevit.errors import UserError, unknown_name
 from densevit.layers.recompute import recompute
+from densevit.ops.casting import autocast_input
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Backbone(BaseModule):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = list(islice(self.forward_stages(images), max(self.out_indices) + 1))
-        return tuple(maps[i].contiguous() if self.contiguous else maps[i] for i in self.out_indices)
+        maps = [autocast_input(maps[index]) for index in self.out_indices]  # LayerNorm gives float32
+        return tuple(x.contiguous() if self.contiguous else x for x in maps)
 
     def pooled(self, images: Tensor) -> tuple[Tensor, ...]:
         """What a classifier's Linear reads, B x C. A distillation token gives a second entry."""

@@ -67,7 +67,9 @@ class UPerHead(CoarseLossHead, decode_heads.UPerHead):
 
     def _fuse(self, block: ConvModule, levels: list[Tensor]) -> Tensor:
         """`block` on all levels, resized to the first and concatenated. Empties the list to free them."""
-        first, *kernels = block.conv.weight.split([level.shape[1] for level in levels], dim=1)
+        # Split with channels last, the parts' gradients join in the weight's own layout.
+        parts = block.conv.weight.movedim(1, 3).split([level.shape[1] for level in levels], dim=3)
+        first, *kernels = (part.movedim(3, 1) for part in parts)
         total = conv3x3(levels.pop(0), first, block.conv.bias)
         for kernel in kernels:
             total = add_enlarged(total, levels.pop(0), self.align_corners, kernel)
@@ -86,4 +88,7 @@ def _finish(block: ConvModule, x: Tensor) -> Tensor:
             x = norm(x)
     if not block.with_activation:
         return x
-    return x.relu_() if isinstance(block.activate, nn.ReLU) else block.activate(x)
+    if not isinstance(block.activate, nn.ReLU):
+        return block.activate(x)
+    # The gradient of `threshold` reads its input, which compiled code has at hand for the norm's gradient.
+    return F.threshold(x, 0, 0) if torch.compiler.is_compiling() else x.relu_()

@@ -23,7 +23,8 @@ def readers(source: int, target: int, align_corners: bool) -> tuple[float, int]:
 @triton.jit
 def position(index, source, scale, offset):
     """Where a resized position reads the source."""
-    return tl.minimum(tl.maximum(index * scale + offset, 0.0), source - 1.0)
+    place = index * tl.cast(scale, tl.float32) + tl.cast(offset, tl.float32)  # Inductor passes floats as fp64
+    return tl.minimum(tl.maximum(place, 0.0), source - 1.0)
 
 
 @triton.jit
@@ -43,7 +44,8 @@ def share(place, source_index):
 @triton.jit
 def first_reader(source_index, inverse, offset):
     """The first resized position in which a source position has a share."""
-    return tl.maximum(tl.floor((source_index - 1.0 - offset) * inverse).to(tl.int32) + 1, 0)
+    start = (source_index - 1.0 - tl.cast(offset, tl.float32)) * tl.cast(inverse, tl.float32)
+    return tl.maximum(tl.floor(start).to(tl.int32) + 1, 0)
 
 
 @triton.jit

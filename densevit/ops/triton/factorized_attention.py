@@ -11,42 +11,41 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-TOKENS = 64
+BLOCK_ELEMENTS = 4096  # narrow heads take more tokens at a time, which leaves fewer partial sums
 
 
 def factorized_attention(qkv: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    tokens = qkv.flatten(1, 2).flatten(3)
-    tokens = tokens if tokens.stride(3) == 1 else tokens.contiguous()
+    # Paths go first in memory, where the batched products before and after have them.
     taps = kernel.flatten(1).T.contiguous()  # [side * side, channels]
-    shape = (*qkv.shape[:4], *qkv.shape[5:])
-    return _Attention.apply(tokens, taps, bias.contiguous(), shape, kernel.shape[-1])
+    by_path = qkv.movedim(3, 0).contiguous()
+    return _Attention.apply(by_path, taps, bias.contiguous(), kernel.shape[-1]).movedim(0, 3)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, taps: Tensor, bias: Tensor, shape: tuple, side: int) -> Tensor:
-        ctx.shape, ctx.side = shape, side
-        grid, sizes, blocks = _launch(qkv, shape, side)
+    def forward(ctx: Any, qkv: Tensor, taps: Tensor, bias: Tensor, side: int) -> Tensor:
+        ctx.side = side
+        grid, sizes, blocks = _launch(qkv, side)
         padded = blocks["WIDTH"]
         partial = qkv.new_empty(*grid, padded, padded, dtype=torch.float32)
         partial_sums = qkv.new_empty(*grid, padded, dtype=torch.float32)
         _summarise[grid](qkv, partial, partial_sums, *sizes, **blocks)
         log_sums = partial_sums.logsumexp(0)
         context = (partial * (partial_sums - log_sums).exp()[..., None]).sum(0)
-        result = qkv.new_empty(shape)
+        result = qkv.new_empty(*qkv.shape[:4], *qkv.shape[5:])
         _attend[grid](qkv, taps, bias, context, result, *sizes, **blocks)
         ctx.save_for_backward(qkv, taps, bias, context, log_sums)
         return result
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         qkv, taps, bias, context, log_sums = ctx.saved_tensors
-        grid, sizes, blocks = _launch(qkv, ctx.shape, ctx.side)
-        grad_qkv, grad_position = qkv.new_empty(qkv.shape), qkv.new_empty(ctx.shape)
+        grid, sizes, blocks = _launch(qkv, ctx.side)
+        grad_qkv, grad_position = qkv.new_empty(qkv.shape), qkv.new_empty(grad.shape)
         partial = context.new_empty(grid[0], *context.shape)
         # The bias's gradient follows those of the taps.
-        partial_taps = context.new_empty(grid[0] * len(qkv), len(taps) + 1, len(bias))
+        partial_taps = context.new_empty(grid[0] * qkv.shape[1], len(taps) + 1, len(bias))
         _query_gradient[grid](
             qkv, taps, bias, context, grad.contiguous(), grad_qkv, grad_position, partial, partial_taps,
             *sizes, **blocks,
@@ -55,35 +54,32 @@ class _Attention(torch.autograd.Function):
             qkv, taps, context, log_sums, partial.sum(0), grad_position, grad_qkv, *sizes, **blocks
         )
         grad_taps = partial_taps.sum(0)
-        return grad_qkv, grad_taps[:-1].to(taps.dtype), grad_taps[-1].to(bias.dtype), None, None
+        return grad_qkv, grad_taps[:-1].to(taps.dtype), grad_taps[-1].to(bias.dtype), None
 
 
-def _launch(qkv: Tensor, shape: tuple, side: int) -> tuple[tuple[int, int], tuple[int, ...], dict[str, int]]:
+def _launch(qkv: Tensor, side: int) -> tuple[tuple[int, int], tuple[int, ...], dict[str, int]]:
     """The grid, sizes and constants that all four kernels take."""
-    batch, height, width, paths, heads, d = shape
-    grid = triton.cdiv(height * width, TOKENS), batch * paths * heads
-    blocks = dict(
-        PATHS=paths, HEADS=heads, D=d, SIDE=side, TOKENS=TOKENS, WIDTH=max(triton.next_power_of_2(d), 16)
-    )
-    return grid, (height, width, *qkv.stride()[:3]), blocks
+    paths, batch, height, width, _, heads, d = qkv.shape
+    paths, heads, d, side = int(paths), int(heads), int(d), int(side)  # never symbolic
+    padded = max(1 << (d - 1).bit_length(), 16)
+    tokens = max(BLOCK_ELEMENTS // padded, 16)
+    grid = (height * width + tokens - 1) // tokens, batch * paths * heads
+    blocks = dict(PATHS=paths, HEADS=heads, D=d, SIDE=side, TOKENS=tokens, WIDTH=padded, num_warps=8)
+    return grid, (height, width), blocks
 
 
 @triton.jit
-def _block(height, width, image_stride, token_stride, path_stride, PATHS, HEADS, D, TOKENS, WIDTH):
-    """This program's tokens [T, 1] and channels [1, W], which of them exist, and where their queries lie."""
-    group = tl.program_id(1).to(tl.int64)
+def _block(tokens, PATHS, HEADS, D, TOKENS, WIDTH):
+    """This program's tokens [T, 1] and channels [1, W], which of them exist, and where they lie.
+
+    The places are in [paths, B, tokens, 3, heads, d] for the queries, and in [paths, B, tokens, heads, d].
+    """
+    group, images = tl.program_id(1).to(tl.int64), tl.num_programs(1) // (PATHS * HEADS)
     token = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     channel = tl.arange(0, WIDTH)[None, :]
-    start = group // (PATHS * HEADS) * image_stride + group // HEADS % PATHS * path_stride + group % HEADS * D
-    return token, channel, (token < height * width) & (channel < D), start + token * token_stride + channel
-
-
-@triton.jit
-def _dense(token, channel, tokens, PATHS, HEADS, D, PARTS):
-    """Where those lie in a contiguous tensor [B, tokens, paths, PARTS, heads, d], in its first part."""
-    group = tl.program_id(1).to(tl.int64)
-    row = (group // (PATHS * HEADS) * tokens + token) * PATHS + group // HEADS % PATHS
-    return (row * PARTS * HEADS + group % HEADS) * D + channel
+    row = ((group // HEADS % PATHS * images + group // (PATHS * HEADS)) * tokens + token) * HEADS * D
+    column = group % HEADS * D + channel
+    return token, channel, (token < tokens) & (channel < D), 3 * row + column, row + column
 
 
 @triton.jit
@@ -113,14 +109,12 @@ def _dot(a, b, like):
 
 @triton.jit
 def _summarise(
-    qkv, partial, partial_sums, height, width, image_stride, token_stride, path_stride,
+    qkv, partial, partial_sums, height, width,
     PATHS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, SIDE: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """softmax(K)^T V within the block, and the log of each key channel's sum."""
-    token, _, live, places = _block(
-        height, width, image_stride, token_stride, path_stride, PATHS, HEADS, D, TOKENS, WIDTH
-    )
+    token, _, live, places, _ = _block(height * width, PATHS, HEADS, D, TOKENS, WIDTH)
     k = tl.load(qkv + places + HEADS * D, live, other=0.0).to(tl.float32)
     v = tl.load(qkv + places + 2 * HEADS * D, live, other=0.0)
     k = tl.where(token < height * width, k, float("-inf"))
@@ -133,37 +127,30 @@ def _summarise(
 
 @triton.jit
 def _attend(
-    qkv, taps, bias, context, result, height, width, image_stride, token_stride, path_stride,
+    qkv, taps, bias, context, result, height, width,
     PATHS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, SIDE: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    token, channel, live, places = _block(
-        height, width, image_stride, token_stride, path_stride, PATHS, HEADS, D, TOKENS, WIDTH
-    )
+    token, channel, live, places, outputs = _block(height * width, PATHS, HEADS, D, TOKENS, WIDTH)
     own = tl.program_id(1) % (PATHS * HEADS) * D + channel
     position = tl.zeros((TOKENS, WIDTH), tl.float32) + tl.load(bias + own, channel < D, other=0.0)
     for tap in range(SIDE * SIDE):
-        v = _shifted(qkv + places + 2 * HEADS * D, token_stride, token, live, height, width, tap, SIDE)
+        v = _shifted(qkv + places + 2 * HEADS * D, 3 * HEADS * D, token, live, height, width, tap, SIDE)
         position += v * tl.load(taps + tap * PATHS * HEADS * D + own, channel < D, other=0.0)
     q = tl.load(qkv + places, live, other=0.0)
     attended = _dot(q, tl.load(context + _square(tl.program_id(1), WIDTH)), q) * D**-0.5
-    tl.store(
-        result + _dense(token, channel, height * width, PATHS, HEADS, D, 1), attended + q * position, live
-    )
+    tl.store(result + outputs, attended + q * position, live)
 
 
 @triton.jit
 def _query_gradient(
     qkv, taps, bias, context, grad, grad_qkv, grad_position, partial, partial_taps,
-    height, width, image_stride, token_stride, path_stride,
+    height, width,
     PATHS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, SIDE: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """The gradients of Q and of the convolution's output, and this block's part of the other sums."""
-    token, channel, live, places = _block(
-        height, width, image_stride, token_stride, path_stride, PATHS, HEADS, D, TOKENS, WIDTH
-    )
-    outputs = _dense(token, channel, height * width, PATHS, HEADS, D, 1)
+    token, channel, live, places, outputs = _block(height * width, PATHS, HEADS, D, TOKENS, WIDTH)
     q, g = tl.load(qkv + places, live, other=0.0), tl.load(grad + outputs, live, other=0.0)
     weighted = q.to(tl.float32) * g.to(tl.float32)
     tl.store(grad_position + outputs, weighted, live)
@@ -174,37 +161,35 @@ def _query_gradient(
     tl.store(sums + SIDE * SIDE * channels, tl.sum(weighted, 0)[None, :], channel < D)
     position = tl.zeros((TOKENS, WIDTH), tl.float32) + tl.load(bias + own, channel < D, other=0.0)
     for tap in range(SIDE * SIDE):
-        v = _shifted(qkv + places + 2 * HEADS * D, token_stride, token, live, height, width, tap, SIDE)
+        v = _shifted(qkv + places + 2 * HEADS * D, 3 * HEADS * D, token, live, height, width, tap, SIDE)
         position += v * tl.load(taps + tap * channels + own, channel < D, other=0.0)
         tl.store(sums + tap * channels, tl.sum(weighted * v, 0)[None, :], channel < D)
     attended = _dot(g, tl.trans(tl.load(context + _square(tl.program_id(1), WIDTH))), q) * D**-0.5
-    queries = _dense(token, channel, height * width, PATHS, HEADS, D, 3)
-    tl.store(grad_qkv + queries, attended + g * position, live)
+    tl.store(grad_qkv + places, attended + g * position, live)
 
 
 @triton.jit
 def _key_value_gradient(
     qkv, taps, context, log_sums, grad_context, grad_position, grad_qkv,
-    height, width, image_stride, token_stride, path_stride,
+    height, width,
     PATHS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, SIDE: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    token, channel, live, places = _block(
-        height, width, image_stride, token_stride, path_stride, PATHS, HEADS, D, TOKENS, WIDTH
-    )
+    token, channel, live, places, outputs = _block(height * width, PATHS, HEADS, D, TOKENS, WIDTH)
     k = tl.load(qkv + places + HEADS * D, live, other=float("-inf")).to(tl.float32)
     v = tl.load(qkv + places + 2 * HEADS * D, live, other=0.0)
     weights = tl.exp(k - tl.load(log_sums + tl.program_id(1) * WIDTH + channel))
     square = _square(tl.program_id(1), WIDTH)
     g = tl.load(grad_context + square)
     mean = tl.sum(g * tl.load(context + square), 1)[None, :]
-    keys = _dense(token, channel, height * width, PATHS, HEADS, D, 3) + HEADS * D
+    keys = places + HEADS * D
     tl.store(grad_qkv + keys, weights * (_dot(v, tl.trans(g), v) - mean), live)
 
     own, channels = tl.program_id(1) % (PATHS * HEADS) * D + channel, PATHS * HEADS * D
-    outputs = grad_position + _dense(token, channel, height * width, PATHS, HEADS, D, 1)
     total = _dot(weights, g, v)
     for tap in range(SIDE * SIDE):
         mirrored = tl.load(taps + (SIDE * SIDE - 1 - tap) * channels + own, channel < D, other=0.0)
-        total += mirrored * _shifted(outputs, channels, token, live, height, width, tap, SIDE)
+        total += mirrored * _shifted(
+            grad_position + outputs, HEADS * D, token, live, height, width, tap, SIDE
+        )
     tl.store(grad_qkv + keys + HEADS * D, total, live)

@@ -92,7 +92,7 @@ def _backward(
     HEADS: tl.constexpr, WINDOW: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """`dpadding` and `dbias` hold a partial sum for each run of windows, and start at zero."""
+    """`dpadding` and `dbias` hold a partial sum for each run, and what is added to starts at 0."""
     AREA: tl.constexpr = WINDOW * WINDOW
     C: tl.constexpr = HEADS * SIZE
     run, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
@@ -172,7 +172,9 @@ class _Attend(torch.autograd.Function):
         windows, constants = _plan(qkv, bias, ctx.window)
         runs = (windows + RUN.value - 1) // RUN.value
         dqkv = torch.empty_like(qkv)
-        dpadding, dbias = (qkv.new_zeros(runs, *like.shape, dtype=torch.float32) for like in (padding, bias))
+        dpadding = qkv.new_zeros(runs, *padding.shape, dtype=torch.float32)
+        allocate = qkv.new_empty if constants["QUERIES"] == constants["KEYS"] else qkv.new_zeros
+        dbias = allocate(runs, *bias.shape, dtype=torch.float32)
         _backward[(runs * bias.shape[0],)](
             qkv,
             padding,
