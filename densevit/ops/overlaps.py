@@ -38,6 +38,7 @@ def _shifted_nms(boxes: Tensor, classes: Tensor, threshold: float) -> Tensor:
     """One call for all: classes are moved apart along x and sets along y. Boxes left out lose their area."""
     valid = classes >= 0
     boxes = boxes.where(valid[..., None], 0).nan_to_num(0, 0, 0)
+    boxes = boxes.double() if boxes.is_cpu else boxes  # most GPUs are slow in it, and round as mmcv does
     sets = torch.arange(len(boxes), device=boxes.device)[:, None].expand_as(classes)
     boxes = boxes + torch.stack([classes, sets] * 2, dim=2) * (boxes.max() - boxes.min() + 1)
     ranks = torch.arange(valid.numel(), 0, -1, device=boxes.device, dtype=boxes.dtype)

@@ -54,8 +54,9 @@ class Bottleneck(Residual):
             self.shortcut = nn.Sequential(conv(inputs, 4 * width, 1, stride), norm(4 * width))
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        rate = self.drop_path if self.training else 0.0
-        return add_branch(self.shortcut(x), self.branch(x), rate).relu_()
+        if self.training and (isinstance(self.drop_path, Tensor) or self.drop_path):
+            return add_branch(self.shortcut(x), self.branch(x), self.drop_path).relu_()
+        return self.branch(x).add_(self.shortcut(x)).relu_()
 
 
 @MODELS.register_module()

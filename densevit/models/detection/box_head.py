@@ -22,7 +22,7 @@ FIRST_CANDIDATES = 1024
 class Shared2FCBBoxHead(roi_heads.Shared2FCBBoxHead):
     """Its outputs are in float32: half precision would round boxes, and tie scores."""
 
-    shared_fcs: nn.ModuleList
+    shared_fcs: Any
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

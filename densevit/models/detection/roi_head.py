@@ -57,16 +57,7 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         )
         if self.with_mask:
             logits = self.mask_head.logits_for(_pool(self.mask_roi_extractor, x, positives), labels)
-            counts = host_rois[: len(matched), 0].long().bincount(minlength=len(truths)).tolist()
-            parts = zip(
-                host_rois[: len(matched), 1:].split(counts), host_matched.split(counts), truths, strict=True
-            )
-            masks = torch.cat(
-                [
-                    mask_targets(boxes, own, truth.masks, self.train_cfg, rois.device)
-                    for boxes, own, truth in parts
-                ]
-            )
+            masks = self._mask_targets(host_rois[: len(matched)], host_matched, truths, rois.device)
             criterion = self.mask_head.loss_mask
             losses["loss_mask"] = (
                 criterion(logits, masks, torch.zeros_like(labels)) if len(masks) else logits.sum()
@@ -85,9 +76,17 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         rows = torch.cat([matched[..., None], gather_boxes(boxes, chosen)], dim=2).flatten(0, 1).cpu()
         (positives,), (negatives,) = (rows[:, 0] >= 0).nonzero().T, (rows[:, 0] == BACKGROUND).nonzero().T
         order = torch.cat([positives, negatives])
-        return torch.cat([order[:, None] // chosen.shape[1], rows[order, 1:]], dim=1), rows[
-            positives, 0
-        ].long()
+        rois = torch.cat([order[:, None] // chosen.shape[1], rows[order, 1:]], dim=1)
+        return rois, rows[positives, 0].long()
+
+    def _mask_targets(
+        self, rois: Tensor, matched: Tensor, truths: Sequence[InstanceData], device: torch.device
+    ) -> Tensor:
+        targets = []
+        for image, truth in enumerate(truths):
+            own = rois[:, 0] == image
+            targets.append(mask_targets(rois[own, 1:], matched[own], truth.masks, self.train_cfg, device))
+        return torch.cat(targets)
 
     def box_losses(self, features: Tensor, labels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Takes a label and a target for every RoI, so that no size depends on the number of positives."""
@@ -96,12 +95,11 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         positive = (labels < head.num_classes)[:, None]
         if not head.reg_class_agnostic:
             deltas = gather_boxes(deltas.unflatten(1, (-1, 4)), labels[:, None] * positive)[:, 0]
+        deltas = deltas.where(positive, 0)  # as the background's targets are
         return dict(
             loss_cls=head.loss_cls(logits, labels, avg_factor=max(count, 1)),
             acc=accuracy(logits, labels),
-            loss_bbox=head.loss_bbox(deltas.where(positive, 0), targets, avg_factor=count)
-            if count
-            else deltas.sum(),
+            loss_bbox=head.loss_bbox(deltas, targets, avg_factor=count) if count else deltas.sum(),
         )
 
     def predict_bbox(

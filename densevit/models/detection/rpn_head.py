@@ -54,11 +54,11 @@ class RPNHead(dense_heads.RPNHead):
             )
         anchors = Anchors(self.prior_generator, x)
         objects = pad_boxes([image.gt_instances.bboxes for image in batch_data_samples])
-        within = anchors.valid_flags([image.pad_shape for image in batch_data_samples])
+        flags = anchors.valid_flags([image.pad_shape for image in batch_data_samples])
         matches = []
         for index, image in enumerate(batch_data_samples):  # padding would multiply a quarter million anchors
             own = PaddedBoxes(*(part[index, None, : max(len(image.gt_instances), 1)] for part in objects))
-            matches.append(match(self.assigner, PaddedBoxes(anchors.boxes[None], within[index, None]), own))
+            matches.append(match(self.assigner, PaddedBoxes(anchors.boxes[None], flags[index, None]), own))
         chosen, matched = sample(self.sampler, torch.cat(matches))
 
         rows, inside = anchors.neighbours(chosen // anchors.per_pixel)
@@ -112,10 +112,9 @@ class RPNHead(dense_heads.RPNHead):
         sizes = boxes[..., 2:] - boxes[..., :2]
         valid = (logits > -torch.inf) & (sizes > cfg.get("min_bbox_size", -1)).all(2)
 
-        sets = (len(chosen) * len(cls_scores), -1)
-        kept = nms_mask(
-            boxes.view(*sets, 4), valid.view(sets).int() - 1, cfg["nms"]["iou_threshold"]
-        ).view_as(valid)
+        sets = (len(chosen) * len(cls_scores), -1)  # each level of each image is suppressed by itself
+        classes = valid.view(sets).int() - 1
+        kept = nms_mask(boxes.view(*sets, 4), classes, cfg["nms"]["iou_threshold"]).view_as(valid)
         return top_kept(boxes, logits.sigmoid(), torch.zeros_like(chosen), kept, cfg["max_per_img"])
 
     def supports_batched_loss(self) -> bool:

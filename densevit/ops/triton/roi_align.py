@@ -15,12 +15,14 @@ CHANNELS = 256
 
 
 def roi_align(
-    table: Tensor, layout: Tensor, scales: Tensor, rois: Tensor, levels: Tensor, *settings: Any
+    table: Tensor,
+    layout: Tensor,
+    scales: Tensor,
+    rois: Tensor,
+    levels: Tensor,
+    settings: tuple[int, int, bool],
 ) -> Tensor:
-    """[batch, pixels, C] to [RoIs, size, size, C]. `settings` are the size, sampling ratio and alignment.
-
-    Each level has its width, height and first pixel in `layout`, and its inverse stride in `scales`.
-    """
+    """Takes and gives what `sparse_roi_align` does."""
     return _RoIAlign.apply(
         table.contiguous(), settings, layout, scales, rois.contiguous(), levels.contiguous()
     )
