@@ -38,7 +38,10 @@ def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
     if not base:
         return plain
     values = deepcopy(base)
-    changed = [name for name in own if _bare(plain[name]) != _bare(base.get(name, ABSENT))]
+    # A restated root counts too: the base's data sets may no longer have the value of its variable.
+    changed = [
+        name for name in own if name == "data_root" or _bare(plain[name]) != _bare(base.get(name, ABSENT))
+    ]
     for name in sorted(changed, key=lambda name: len(repr(base.get(name)))):  # a part before its whole
         if name in _EVERYWHERE or not (name in TOP_LEVEL or _is_used(name, plain, base)):
             is_copied = _spread(name, merged(values.get(name, ABSENT), own[name]), base, values)
@@ -60,13 +63,16 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
     if name == "data_root" and new is not None:
         move_data(values, new, base.get(name))
         return True
+    copies = _copies(name, base)
     if name == "metainfo":
         loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
         places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
-    elif name == "num_classes" and name not in base:
+    elif name == "num_classes" and not copies:
         places = [(head, name) for head in class_heads(values.get("model") or {})]
+    elif any(at[0] in TOP_LEVEL for at in copies):
+        places = [(find(values, at[:-1]), at[-1]) for at in copies]
     else:
-        places = [(find(values, at[:-1]), at[-1]) for at in _copies(name, base)]
+        return False
     for holder, key in places:
         if isinstance(holder, dict | list):
             holder[key] = deepcopy(new)
@@ -86,9 +92,9 @@ def _copies(name: str, base: Values) -> list[Location]:
         if _bare(value) == old and _in_scope(name, at)
         if is_named(name, at[-1]) or not any(is_named(other, at[-1]) for other in rivals)
     ]
-    if isinstance(old, str | list | dict) and old:
+    if _is_distinctive(old):
         return equal
-    named = [at for at in equal if is_named(name, at[-1])]  # numbers are also equal by chance
+    named = [at for at in equal if is_named(name, at[-1])]
     if named and old not in (None, 0, 1) and (doubtful := [at for at in equal if at not in named]):
         raise UserError(
             f"Cannot tell whether {dotted(doubtful[0])}, which is also {old}, should follow {name}. "
@@ -99,6 +105,8 @@ def _copies(name: str, base: Values) -> list[Location]:
 
 def _refuse_idle(name: str, own: Values, base: Values) -> None:
     if any(at[-1] == name for at, _ in nested(own, name)):  # it went into another value
+        return
+    if any(at[-1] == name and value == own[name] for at, value in nested(base, name)):  # it holds already
         return
     if name not in base and nearest(name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]], 0.88) not in (None, name):
         raise unknown_name("config key", name, [*TOP_LEVEL, *KNOWN, *_SETTINGS[:4]])
@@ -124,7 +132,13 @@ def _in_scope(name: str, location: Location) -> bool:
 def _is_used(name: str, plain: Values, base: Values) -> bool:
     """Whether the change has put the variable's value in some other place too."""
     new = _bare(plain[name])
-    return any(_bare(value) == new != _bare(find(base, at)) for at, value in nested(plain, name))
+    places = (at for at, value in nested(plain, name) if _bare(value) == new != _bare(find(base, at)))
+    return any(_is_distinctive(new) or is_named(name, at[-1]) for at in places)
+
+
+def _is_distinctive(value: Any) -> bool:
+    """Numbers, None and empty values are also equal by chance."""
+    return isinstance(value, str | list | dict) and bool(value)
 
 
 def _bare(value: Any) -> Any:

@@ -108,7 +108,7 @@ def test_what_a_child_sets_itself_stays(tmp_path):
 data_root = "mine"
 val_dataloader = dict(dataset=dict(data_root=_base_.data_root))
 norm_cfg = dict(type="BN")
-batch_size, scale, my_setting = 2, 3, "for a hook"
+batch_size, scale, my_setting, max_iters = 2, 3, "for a hook", 160000
 train_dataloader = dict(batch_size=2 * batch_size)
 model = dict(backbone=dict(norm_cfg=norm_cfg), test_cfg=dict(my_threshold=0.1 * scale))
 val_pipeline = [dict(type="LoadImageFromFile")]
@@ -118,6 +118,13 @@ _base_.val_dataloader.dataset.pipeline = val_pipeline
     assert config.val_dataloader.dataset.pipeline == PIPELINE
     assert datasets(config, "data_root")[:2] == ["mine", "data/ade/ADEChallengeData2016"]
     assert (config.model.backbone.norm_cfg.type, config.model.decode_head.norm_cfg.type) == ("BN", "SyncBN")
+
+
+def test_neither_a_stale_variable_nor_an_equal_number_hides_a_change(tmp_path):
+    stale = child(tmp_path, STOCK_COCO, "train_dataloader = dict(dataset=dict(data_root='other'))")
+    config = load_config(stale, {"data_root": "data/coco/", "num_classes": 3, "train_cfg.max_epochs": 3})
+    assert datasets(config, "data_root") == ["data/coco"] * 3
+    assert everywhere(config.model, "num_classes") == [3, 3]
 
 
 def test_changes_build_on_each_other(tmp_path):
