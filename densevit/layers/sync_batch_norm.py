@@ -74,7 +74,7 @@ def synchronise(model: nn.Module) -> None:
         # A config's SyncBN is a subclass. One with a forward of its own may do more than normalise.
         if type(module).forward is nn.SyncBatchNorm.forward:
             norm: Any = module
-            group = vars(norm).pop("process_group") or distributed.group.WORLD
+            group: Any = vars(norm).pop("process_group") or distributed.group.WORLD
             norm.__class__ = SyncBatchNorm
             norm.group_name, norm.group_size = group.group_name, group.size()
 

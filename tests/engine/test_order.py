@@ -15,7 +15,7 @@ from densevit.data.repeated import RepeatedSampler
 from densevit.engine.batches.batch_plan import BatchPlan
 from densevit.engine.batches.order import SharedOrder
 from densevit.engine.batches.step_loader import StepLoader
-from densevit.engine.batches.workers import count_workers
+from densevit.engine.batches.workers import LoadingError, count_workers, load_batches
 
 plans = st.builds(BatchPlan, st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
 
@@ -109,3 +109,13 @@ def test_step_80000_reads_only_its_own_samples():
 def test_workers_suit_the_host(monkeypatch, configured, passes, device, cores, expected):
     monkeypatch.setattr("densevit.engine.batches.workers.cores_per_process", lambda: cores)
     assert count_workers(configured, passes, torch.device(device)) == expected
+
+
+def test_a_lack_of_shared_memory_is_named(monkeypatch):
+    def refuse(size):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", refuse)
+    source = DataLoader([torch.zeros(3)], num_workers=1, collate_fn=list)
+    with pytest.raises(LoadingError, match=r"No space left.*--shm-size"):
+        list(load_batches(source, [(0, [0])], torch.device("cpu")))

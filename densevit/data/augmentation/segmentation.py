@@ -49,7 +49,7 @@ class RandomCrop(transforms.RandomCrop):
         if classes.dtype not in (np.uint8, np.uint16):  # may be negative, or too large to be an index
             classes = np.unique(classes, return_inverse=True)[1]
         areas = np.bincount(classes, lengths[counted])
-        return np.count_nonzero(areas) > 1 and areas.max() / areas.sum() < self.cat_max_ratio
+        return bool(np.count_nonzero(areas) > 1 and areas.max() / areas.sum() < self.cat_max_ratio)
 
 
 @TRANSFORMS.register_module()
@@ -128,4 +128,4 @@ class PackSegInputs(transforms.PackSegInputs):
 
 
 def _channels_first(pixels: Any) -> torch.Tensor:
-    return torch.from_numpy(np.require(np.atleast_3d(pixels), requirements="CW").transpose(2, 0, 1))
+    return torch.from_numpy(np.require(np.atleast_3d(pixels), requirements=["C", "W"]).transpose(2, 0, 1))

@@ -17,6 +17,8 @@ def consolidated(data: Any) -> Any:
     groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
 
     def alias(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or not tensor.is_cpu:
+            return tensor
         groups[tensor.dtype].append(tensor.detach())
         return groups[tensor.dtype][-1]
 

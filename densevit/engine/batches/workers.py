@@ -71,7 +71,11 @@ class _Batches:
                 return _Failure(self._describe(index, error), traceback.format_exc())
         data = self.collate(samples)
         if get_worker_info():
-            data = consolidated(data)
+            try:
+                data = consolidated(data)
+            except RuntimeError as error:
+                remedy = "Enlarge /dev/shm (Docker's --shm-size), or lower the loader's num_workers."
+                return _Failure(f"Could not share a batch ({error}). {remedy}", traceback.format_exc())
         return Batch(data, None if self.seed is None else seed_for(self.seed, PASS, position))
 
     def _describe(self, index: int, error: Exception) -> str:
