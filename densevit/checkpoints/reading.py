@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -137,15 +138,23 @@ def _load(path: Path, name: str | None = None) -> dict[str, Any]:
         with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can make the readers raise nearly anything
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
+        if isinstance(error, UnpicklingError) and start.startswith((b"PK", b"\x80")):
             raise UserError(
-                f"{name} is refused: loading it would run {named[1]}. If you trust the file, save its "
+                f"{name} is refused: loading it would run {_code_in(path)}. If you trust the file, save its "
                 "tensors alone with torch.save(model.state_dict(), ...) and use that."
             ) from error
         raise _NotWeights(f"{name} {_fault(start)}") from error
     if not isinstance(content, dict):
         raise UserError(f"{name} holds a {type(content).__name__}, not weights. Save model.state_dict().")
     return content
+
+
+def _code_in(path: Path) -> str:
+    """The classes and functions that a file names. torch lists them only for its present format."""
+    names: list[str] = []
+    with suppress(ValueError, UnpicklingError), torch.serialization.safe_globals(_harmless_globals()):
+        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    return ", ".join(names[:3]) or "its code"
 
 
 def _first_bytes(path: Path) -> bytes:
@@ -156,7 +165,7 @@ def _first_bytes(path: Path) -> bytes:
 def _history_statistic(owner: object, name: str) -> Any:
     """Stands in for `getattr`, through which mmengine pickles four methods of its log history."""
     if owner is not HistoryBuffer or name not in ("min", "max", "mean", "current"):
-        raise ValueError("Unsupported global: GLOBAL builtins.getattr")
+        raise UnpicklingError(f"getattr of {name}")
     return getattr(HistoryBuffer, name)
 
 

@@ -146,7 +146,9 @@ def test_a_pickle_that_names_a_callable_is_refused_and_not_run(through_getattr, 
                 (getattr, (np.ndarray, "tofile")) if through_getattr else (os.mkdir, (str(tmp_path / "ran"),))
             )
 
-    with pytest.raises(UserError, match="refused"):
+    with pytest.raises(
+        UserError, match=r"refused: .* would run " + ("its code" if through_getattr else r"\w+\.\w+")
+    ):
         read_checkpoint(saved(tmp_path, {"model": {}, "extra": Call()}))
     assert not (tmp_path / "ran").exists()
 
