@@ -1,6 +1,10 @@
 """Compiled detectors meet ever new sizes and numbers of objects, and must not compile anew for each."""
 
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,3 +54,15 @@ def assert_settles(counts):
 @pytest.mark.parametrize("make", [mask_rcnn, detr])
 def test_tracing_settles(make):
     assert_settles(graphs_over_a_run(make(), "eager"))
+
+
+@pytest.mark.slow
+def test_inductor_settles_for_a_gpu(shared):
+    """Its lowering adds guards of its own: with some options, a convolution's gradient fixes every size."""
+    code = (
+        "import densevit, roofline, test_varying_sizes as t\n"
+        "with roofline.pretend_h100(): t.assert_settles(t.graphs_over_a_run(t.detr().cuda(), 'inductor'))"
+    )
+    here = Path(__file__).parent
+    path = os.pathsep.join(map(str, (shared / "gpu", here, here.parents[1], here.parents[2])))
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, check=True)
