@@ -1,8 +1,7 @@
 import json
 import math
-import runpy
 
-import numpy as np
+import mpvit_figures
 import pytest
 import timm
 import torch
@@ -86,13 +85,11 @@ def test_timms_classifiers_load_whole(backbone, peer, tmp_path):
     torch.testing.assert_close(ours(images), peer(images))
 
 
-def test_official_mpvit_weights_give_the_authors_logits(shared, tmp_path):
-    seeded = runpy.run_path(shared / "reference" / "seeded_mpvit.py")
-    expected = torch.as_tensor(np.load(shared / "reference" / "mpvit_tiny.npz")["logits"])
-    torch.save({"model": seeded["state_dict"]("tiny")}, tmp_path / "official.pth")
+def test_official_mpvit_weights_give_the_authors_logits(tmp_path):
+    torch.save({"model": mpvit_figures.official_state("tiny")}, tmp_path / "official.pth")
     model = densevit.Classifier(dict(type="densevit.MPViT", arch="tiny")).eval()
     load_model(model, tmp_path / "official.pth")
-    assert (model(seeded["images"]())[:, ::10] - expected).norm() < 1e-4 * expected.norm()
+    assert mpvit_figures.error(model(mpvit_figures.images())[:, ::10], "tiny", "logits") < 1e-4
 
 
 def test_other_classes_get_a_new_head_and_the_files_normalisation(tmp_path):

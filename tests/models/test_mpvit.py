@@ -1,8 +1,6 @@
-import runpy
-
-import numpy as np
 import pytest
 import torch
+from mpvit_figures import error, images, official_state, thinned
 
 from densevit import create_backbone
 from densevit.errors import UserError
@@ -13,11 +11,6 @@ SMALL = dict(widths=(16, 16, 24, 24), depths=(1, 2, 1, 1))
 
 def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def relative_error(actual, expected):
-    expected = torch.as_tensor(expected)
-    return ((actual - expected).norm() / expected.norm()).item()
 
 
 @pytest.mark.parametrize(
@@ -43,20 +36,18 @@ def test_ablations_have_the_derived_counts(switch, with_classifier):
 
 
 @pytest.mark.parametrize("arch", ["tiny", "xsmall", "small", "base"])
-def test_official_weights_give_the_authors_outputs_and_gradients(arch, shared, tmp_path):
-    seeded = runpy.run_path(shared / "reference" / "seeded_mpvit.py")
-    expected = np.load(shared / "reference" / f"mpvit_{arch}.npz")
-    torch.save({"model": seeded["state_dict"](arch)}, tmp_path / "official.pth")
+def test_official_weights_give_the_authors_outputs_and_gradients(arch, tmp_path):
+    torch.save({"model": official_state(arch)}, tmp_path / "official.pth")
     model = create_backbone(f"mpvit_{arch}", tmp_path / "official.pth")
     (tmp_path / "official.pth").unlink()
-    images = seeded["images"]().requires_grad_()
+    pixels = images().requires_grad_()
 
     for mode in ("eval", "train"):
-        outputs = getattr(model, mode)()(images)
+        outputs = getattr(model, mode)()(pixels)
         for stage, output in enumerate(outputs):
-            assert relative_error(output[:, ::13], expected[f"{mode}{stage}"]) < 1e-4
+            assert error(thinned(output), arch, f"{mode}{stage}") < 1e-4
     sum(output.square().mean() for output in outputs).backward()
-    assert relative_error(images.grad[:, :, ::4, ::4], expected["train_input_grad"]) < 1e-4
+    assert error(pixels.grad[:, :, ::8, ::8], arch, "train_input_grad") < 1e-4
 
 
 @pytest.mark.parametrize(
