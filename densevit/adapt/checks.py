@@ -9,7 +9,7 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from densevit.configure.overrides import datasets_in
-from densevit.configure.parts import class_heads
+from densevit.configure.parts import class_counts, require_parts
 from densevit.data.checked import INIT, CheckedDataset
 from densevit.data.coco_file import labels_of, read_coco
 from densevit.data.findings import Findings, describe
@@ -28,8 +28,7 @@ def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> li
 
 def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
     """The splits that use our data sets, and all that is wrong with them or between them and the model."""
-    if not config.get("model"):
-        raise UserError("The config has no model. Use a whole config, not one of its bases.")
+    require_parts(config, "model")
     splits, findings = [], Findings()
     for name in names:
         for options in datasets_in(config.get(f"{name}_dataloader")):
@@ -81,10 +80,10 @@ def _check_host_dataset(dataset: Any, findings: Findings) -> None:
 
 def _check_heads(config: Config, split: Split, findings: Findings) -> None:
     count = len(split.dataset.classes)
-    for head in class_heads(config.model):
-        if head["num_classes"] != count:
+    for part, key, value in class_counts(config):
+        if value != count:
             findings.fault(
-                f"{head.get('type', 'The model')} has num_classes={head['num_classes']}, but the data set's "
+                f"{part.get('type', 'The model')} has {key}={value}, but the data set's "
                 f"metainfo has {count} classes. Make them agree. {INIT}"
             )
     absent = [name for label, name in enumerate(split.dataset.classes) if not split.survey.amounts[label]]

@@ -10,7 +10,7 @@ from mmengine import Config
 from densevit.adapt.checks import survey_config
 from densevit.adapt.schedule import adapt_schedule
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
-from densevit.configure.parts import class_heads, import_densevit
+from densevit.configure.parts import class_counts, import_densevit
 from densevit.data.checked import SKIPPABLE
 from densevit.data.findings import listing
 from densevit.data.holdout import choose_holdout
@@ -25,7 +25,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
         raise UserError(f"--data-root {root} is not a folder. Unpack an archive first.")
     if any(len(datasets_in(config.get(f"{split}_dataloader"))) != 1 for split in ("train", "val")):
         raise UserError("init needs a config with one training and one validation data set.")
-    if not class_heads(config.get("model", {})):
+    if not class_counts(config):
         raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
     changes: list[str] = []
     task = task_of(config)
@@ -58,8 +58,8 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
 
 
 def _size_heads(config: Config, count: int) -> None:
-    for head in class_heads(config.model):
-        before, head["num_classes"] = head["num_classes"], count
+    for head, key, before in class_counts(config):
+        head[key] = count
         for part in dicts_in(head):
             weights = part.get("class_weight")
             if isinstance(weights, list | tuple) and before != count:

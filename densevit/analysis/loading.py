@@ -17,6 +17,7 @@ from densevit.checkpoints.format import check_classes
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import mirrored
 from densevit.configure.loading import shipped_configs
+from densevit.configure.parts import require_parts
 from densevit.data.discovery.mask_layout import find_mask_splits
 from densevit.data.images import list_images
 from densevit.engine.hardware.device import to_device
@@ -80,8 +81,7 @@ def load_subject(
 def _configured(file: ModelFile, config: Config) -> tuple[Any, Any]:
     for part in ("dataloader", "evaluator"):
         config[f"test_{part}"] = config.get(f"test_{part}") or config.get(f"val_{part}")
-    if not config.test_dataloader:
-        raise UserError("The config has no test_dataloader. Use a whole config, not one of its bases.")
+    require_parts(config, "test_dataloader")
     check_config(config, ["test"])
     test_set = build_dataset(config, config.test_dataloader.dataset)
     trained = load_trained(config, file)

@@ -11,6 +11,7 @@ from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
+from densevit.configure.parts import require_parts
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runs import test
 from densevit.errors import UserError
@@ -38,10 +39,7 @@ class Job:
 def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Sequence[Job]) -> None:
     needed = ["model", *(["optim_wrapper"] if any(job.training for job in jobs) else [])]
     for config in [*configs, *([peer] if peer else [])]:
-        if missing := [key for key in needed if not config.get(key)]:
-            raise UserError(
-                f"{config.filename} has no {missing[0]}. Use a whole config, not one of its bases."
-            )
+        require_parts(config, *needed)
     for config in configs:
         if peer and task_of(config) != task_of(peer):
             raise UserError(

@@ -24,6 +24,7 @@ import torch
 
 from densevit import __version__
 from densevit.checkpoints.reading import Source
+from densevit.checkpoints.statements import meta_of
 from densevit.errors import UserError
 
 FORMAT_VERSION = 1
@@ -70,15 +71,36 @@ def plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
-def check_resumable(checkpoint: Mapping[str, Any], source: Source) -> None:
-    version = checkpoint.get("meta", {}).get("format_version")
-    if version is None or "optimizer" not in checkpoint:
+def check_meta(checkpoint: Mapping[str, Any], source: Source) -> None:
+    """Refuses a file whose account of its classes cannot be read."""
+    meta = meta_of(checkpoint)
+    described = meta.get("dataset_meta") or {}
+    if not isinstance(described, Mapping) or not all(
+        isinstance(part.get(key), list | tuple | str | None)
+        for part in (meta, described)
+        for key in ("classes", "CLASSES", "category_ids")
+    ):
         raise UserError(
-            f"{source} does not hold the state of a densevit run, so it cannot be resumed. "
-            "Start a new run from its weights with --pretrained."
+            f"The classes in the meta of {source} are malformed. Mend them, or save its state_dict alone "
+            "and name the config."
         )
-    if version > FORMAT_VERSION:
-        raise UserError(f"{source} has format {version}, from a newer densevit. Upgrade to resume it.")
+
+
+def check_resumable(checkpoint: Mapping[str, Any], source: Source) -> None:
+    match checkpoint:
+        case {"meta": {"format_version": int(version)}} if version > FORMAT_VERSION:
+            raise UserError(f"{source} has format {version}, from a newer densevit. Upgrade to resume it.")
+        case {
+            "meta": {"seed": int(), "iter": int(), "steps_per_epoch": int(), "batch": {"passes": int()}},
+            "optimizer": {"type": str(), "state": {}},
+            "state_dict": {},
+            "loss_scaler": {},
+        }:
+            return check_meta(checkpoint, source)
+    raise UserError(
+        f"{source} does not hold the state of a densevit run, so it cannot be resumed. "
+        "Start a new run from its weights with --pretrained."
+    )
 
 
 def class_names(meta: Mapping[str, Any]) -> Sequence[str] | None:

@@ -1,6 +1,5 @@
 """Refuses a mistyped key, which mmengine would store and nothing would read."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
@@ -8,6 +7,7 @@ from typing import Any
 
 from mmengine import registry
 
+from densevit.configure.parts import arguments_of
 from densevit.errors import UserError
 
 # What the Runners read from the top of a config, whether or not its file sets it.
@@ -124,12 +124,8 @@ def _check_new(keys: list[str], part: dict[str, Any], at: tuple[str, ...], scope
 
 def _arguments(kind: Any, top: str, scope: str | None) -> list[str]:
     """The arguments of a registered type, and of its base classes. None are known if it is not found."""
-    names: list[str] = []
     for root in _REGISTRIES.get(top.rpartition("_")[2], ()) if isinstance(kind, str) else ():
         with suppress(ImportError, RuntimeError), root.switch_scope_and_registry(scope) as scoped:
-            for owner in getattr(scoped.get(kind), "__mro__", [object])[:-1]:
-                found = inspect.signature(owner.__init__).parameters.values()
-                names += [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
-        if names:
-            break
-    return names
+            if names := arguments_of(scoped.get(kind)):
+                return list(names)
+    return []

@@ -1,14 +1,45 @@
-"""Finds the parts of a config that depend on the data."""
+"""Finds the parts of a config."""
 
+import inspect
 from typing import Any
 
 from mmengine import Config
 
 from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.errors import UserError
+
+
+def require_parts(config: Config, *keys: str) -> None:
+    if missing := " or ".join(key for key in keys if not config.get(key)):
+        name = config.filename or "The config"
+        raise UserError(f"{name} has no {missing}. Use a whole config, not one of its bases.")
+
+
+def arguments_of(kind: Any) -> dict[str, Any]:
+    """The arguments of a part's class and of its base classes, each with its default or None."""
+    found: dict[str, Any] = {}
+    for owner in getattr(kind, "__mro__", [object])[:-1]:
+        for each in [*inspect.signature(owner.__init__).parameters.values()][1:]:
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                found.setdefault(each.name, None if each.default is each.empty else each.default)
+    return found
+
+
+def class_counts(config: Config | dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:
+    """Each part of the model that is sized for the data's classes, its key for that, and the value in force.
+
+    A model names its own argument in a class attribute, `class_argument`. The hosts' models cannot.
+    """
+    from densevit.models.build import model_class  # reading a config does not otherwise wait for torch
+
+    model = config.get("model") or {}
+    if key := getattr(kind := model_class(config, model), "class_argument", None):
+        return [(model, key, model.get(key, arguments_of(kind).get(key)))]
+    return [(head, "num_classes", head["num_classes"]) for head in class_heads(model)]
 
 
 def class_heads(model: dict[str, Any]) -> list[dict[str, Any]]:
-    """The parts whose `num_classes` is that of the data set."""
+    """The parts whose `num_classes` is that of the data set, by the convention of mmdet and mmseg."""
     others = [model.get("backbone"), model.get("rpn_head")]
     others += [part.get("semantic_head") for part in dicts_in(model)]
     skipped = {id(part) for part in dicts_in(others)}

@@ -9,7 +9,7 @@ from typing import Any
 from densevit.configure.keys import TOP_LEVEL, nearest
 from densevit.configure.merging import ABSENT, Location, difference, dotted, find, in_turn, merged, nested
 from densevit.configure.overrides import SPLITS, datasets_in, move_data
-from densevit.configure.parts import class_heads
+from densevit.configure.parts import class_counts
 from densevit.errors import UserError, unknown_name
 
 Values = dict[str, Any]
@@ -68,7 +68,7 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
         loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
         places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
     elif name == "num_classes" and not copies:
-        places = [(head, name) for head in class_heads(values.get("model") or {})]
+        places = [(part, key) for part, key, _ in class_counts(values)]
     elif any(at[0] in TOP_LEVEL for at in copies):
         places = [(find(values, at[:-1]), at[-1]) for at in copies]
     else:

@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from densevit.errors import UserError
+
+MOST_BLOCKS = 10_000
+
 
 def drop_path_rates(rate: float, depths: list[int] | tuple[int, ...]) -> list[list[float]]:
     """Each stage's rates, rising linearly from 0 to `rate` over all blocks."""
+    if sum(depths) > MOST_BLOCKS:
+        raise UserError(f"A backbone has at most {MOST_BLOCKS:,} blocks, not {sum(depths):,}. Check `arch`.")
     steps = max(sum(depths) - 1, 1)
     return [
         [rate * (sum(depths[:stage]) + block) / steps for block in range(depth)]

@@ -32,7 +32,7 @@ def scope_of(config: Config) -> AbstractContextManager[None]:
 def model_class(config: Config, options: Mapping[str, Any]) -> Any:
     """The class of a part of the config's model, for what it says of itself. None if there is none."""
     with MODELS.switch_scope_and_registry(config.get("default_scope")) as registry:
-        return registry.get(options["type"])
+        return registry.get(kind) if isinstance(kind := options.get("type"), str) else kind
 
 
 def build_model(config: Config) -> BaseModel:

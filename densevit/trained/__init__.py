@@ -12,18 +12,20 @@ from mmengine import Config
 from mmengine.model import BaseTTAModel
 
 from densevit.checkpoints.filling import load_backbone, load_model
+from densevit.checkpoints.format import check_meta
 from densevit.checkpoints.normalisation import adopt_normalisation
-from densevit.checkpoints.reading import Source, read_checkpoint
+from densevit.checkpoints.reading import Source, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of, stored_config
 from densevit.configure.loading import is_model_file, load_config
 from densevit.configure.overrides import set_data_root
-from densevit.configure.parts import test_set_of
+from densevit.configure.parts import require_parts, test_set_of
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
 from densevit.tasks.results import Naming
 from densevit.trained.naming import find_naming
 from densevit.trained.reconciling import reconcile
+from densevit.trained.size_limit import SizeLimit
 from densevit.trained.vetting import vetted_config
 
 
@@ -97,14 +99,14 @@ def open_model(
 
 def load_trained(config: Config, weights: Source, backbone_only: bool = False) -> TrainedModel:
     """The model as it was trained, or a `UserError`. With `backbone_only`, the rest stays random."""
-    if not config.get("model"):
-        raise UserError("The config has no model. Use a whole config, not one of its bases.")
+    require_parts(config, "model")
     file = weights if isinstance(weights, ModelFile) else ModelFile(weights)
     checkpoint = file.checkpoint
     del file.checkpoint  # with an optimiser's state it is three times the model, and callers keep the file
+    check_meta(checkpoint, weights)
     config = deepcopy(config)
     overruled, changed = ([], []) if backbone_only else reconcile(config, checkpoint, weights)
-    with building("model"):
+    with building("model"), SizeLimit(weights_in(checkpoint), weights):
         model = build_model(config).eval()
     if not backbone_only:
         load_model(model.module if isinstance(model, BaseTTAModel) else model, weights, checkpoint)
@@ -112,7 +114,7 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
         load_backbone(model.backbone, weights, checkpoint)
         adopt_normalisation(model, weights, checkpoint)
     for line in overruled:
-        warn(line)
+        warn(f"{line}, which is used.")
     for line in changed:
         say(line)
     return TrainedModel(config, model, meta_of(checkpoint))

@@ -1,23 +1,24 @@
 """Finds what a model's labels stand for."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mmengine import Config
 from mmengine.registry import DATASETS
 
 from densevit.checkpoints.format import class_names
-from densevit.configure.parts import class_heads, test_set_of
+from densevit.configure.parts import class_counts, test_set_of
 from densevit.console import warn
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
+from densevit.tasks.drawing import Colour
 from densevit.tasks.results import Naming
 
 
 def find_naming(config: Config, model: object, meta: Mapping[str, Any]) -> Naming:
     """From a checkpoint's `meta`; else from the config's data set, if it has as many classes as the model."""
-    counts = (head["num_classes"] for head in class_heads(config.model))
-    count = getattr(model, "num_classes", 0) or next(counts, 0)  # mmdet's detectors have no such attribute
+    count = getattr(model, "num_classes", 0) or next((count for *_, count in class_counts(config)), 0)
     if names := class_names(meta):
         known = meta.get("dataset_meta") or {}
     else:
@@ -29,12 +30,17 @@ def find_naming(config: Config, model: object, meta: Mapping[str, Any]) -> Namin
             warn(message)
     classes = (*map(str, [names] if isinstance(names, str) else names),)
     classes += tuple(map(str, range(len(classes), count)))
-    palette = known.get("palette")
-    if not isinstance(palette, list | tuple) or len(palette) < len(classes):
-        palette = make_palette(len(classes))
     ids = tuple(known.get("category_ids") or ())
-    colours = tuple(tuple(map(int, colour)) for colour in palette[: len(classes)])
+    colours = _colours(known.get("palette"), len(classes))
     return Naming(classes, colours, ids if len(ids) == len(classes) else None)
+
+
+def _colours(palette: Any, count: int) -> tuple[Colour, ...]:
+    """The palette's, if it has an RGB colour for each class. mmdet's may also be a name or one colour."""
+    with suppress(TypeError, ValueError):  # bytes are from 0 to 255
+        if len(palette) >= count:
+            return tuple(tuple(bytes(map(int, (r, g, b)))) for r, g, b in palette[:count])
+    return tuple(make_palette(count))
 
 
 def _metainfo(dataset: Mapping[str, Any]) -> Mapping[str, Any]:

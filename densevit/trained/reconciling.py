@@ -1,6 +1,5 @@
 """Holds a config to what a file says of its model: much changes a result without changing a shape."""
 
-import inspect
 import json
 import re
 import textwrap
@@ -14,7 +13,7 @@ from mmengine import Config
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import repository_file, stored_config
 from densevit.configure.overrides import dicts_in
-from densevit.configure.parts import test_set_of
+from densevit.configure.parts import arguments_of, test_set_of
 from densevit.errors import UserError
 from densevit.tasks import task_of
 from densevit.trained.vetting import MODEL, registered, vetted
@@ -32,7 +31,7 @@ _GEOMETRY = re.compile(r"(\w+\.)?(.*(Resize|Pad|Crop|Flip|Aug|View).*|(Load|Pack
 
 
 def reconcile(config: Config, checkpoint: Mapping[str, Any], source: Source) -> tuple[list[str], list[str]]:
-    """Edits the config. Returns a line for each setting overruled, and for each change that may stand."""
+    """Edits the config. Returns words for each setting overruled, and for each change that may stand."""
     scope, stored = config.get("default_scope"), stored_config(checkpoint)
     comparison, own = _Comparison(source, scope), _model_of(config)
     if stored:
@@ -45,6 +44,14 @@ def reconcile(config: Config, checkpoint: Mapping[str, Any], source: Source) -> 
         follow(stated, repository_file(source, "config.json"))
         comparison.compare(own, stated, "model")
     return comparison.overruled, comparison.changed
+
+
+def contradictions(config: Config, checkpoint: Mapping[str, Any], source: Source) -> list[str]:
+    """What `reconcile` would overrule in the model. The config stays as it is."""
+    comparison = _Comparison(source, config.get("default_scope"))
+    if stored := stored_config(checkpoint):
+        comparison.compare(_model_of(deepcopy(config)), _model_of(stored), "model")
+    return comparison.overruled
 
 
 @dataclass
@@ -64,8 +71,9 @@ class _Comparison:
         if _same(own, stated):
             return
         alike = self._take_the_same_arguments(own, stated)
+        in_force = [arguments_of(self.kind(side)) | side for side in (own, stated)]
         for key in dict.fromkeys([*stated, *own]):
-            mine, theirs = (side.get(key, _default(self.kind(side), key)) for side in (own, stated))
+            mine, theirs = (side.get(key) for side in in_force)
             # A mean and a deviation come with the weights, since training may have adopted other ones.
             is_ignored = _IGNORED.fullmatch(str(key)) or (key in ("mean", "std") and mine and theirs)
             if is_ignored or _same(mine, theirs):
@@ -116,7 +124,7 @@ class _Comparison:
                 own[key] = vetted(value, self.scope, MODEL, key)
             except UserError as error:
                 raise UserError(f"{what}. Use the config that it was trained with.") from error
-        self.overruled.append(f"{what}, which is used.")
+        self.overruled.append(what)
 
     def _note_changes(self, mine: Any, theirs: Any, path: str) -> None:
         if isinstance(mine, dict) and isinstance(theirs, dict):
@@ -132,13 +140,6 @@ def _model_of(config: Any) -> dict[str, Any]:
     if config.get("data_preprocessor"):
         model.setdefault("data_preprocessor", config["data_preprocessor"])
     return model
-
-
-def _default(kind: Any, key: str) -> Any:
-    for base in kind.__mro__ if kind else ():
-        if parameter := inspect.signature(base.__init__).parameters.get(key):
-            return None if parameter.default is parameter.empty else parameter.default
-    return None
 
 
 def _changes_values(step: Mapping[str, Any]) -> bool:

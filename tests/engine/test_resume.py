@@ -87,7 +87,9 @@ def test_resuming_an_older_checkpoint_keeps_the_later_ones(upernet, finished, tm
     [
         ("best.pth", {}, "cannot be resumed.*--pretrained"),
         ("iter_9.pth", {}, "no weights file"),
-        ("iter_2.pth", {"model.decode_head.channels": 16}, "another size"),
+        ("iter_2.pth", {"model.decode_head.channels": 16}, "channels is 16 in the config.*--pretrained"),
+        ("iter_2.pth", {"model.decode_head.align_corners": True}, "align_corners is True in the config"),
+        ("iter_2.pth", {"model.auxiliary_head.channels": 24}, "another size"),
         ("iter_2.pth", {"optim_wrapper.optimizer.type": "Adam"}, "trained with AdamW"),
     ],
 )
@@ -128,3 +130,21 @@ def test_a_moved_folder_is_the_same_data_and_other_classes_are_refused(upernet, 
 def test_a_smaller_batch_size_takes_effect_on_resuming(upernet, finished, tmp_path):
     resumed = train(upernet, tmp_path, "--resume", finished / "iter_3.pth", train_dataloader__batch_size=1)
     assert resumed["meta"]["batch"] == dict(size=1, passes=4, processes=1)
+
+
+def test_the_first_format_notices_data_of_another_size(upernet, finished, tmp_path, capsys):
+    checkpoint = torch.load(finished / "iter_2.pth", weights_only=True)
+    del checkpoint["meta"]["fingerprints"]
+    torch.save(checkpoint, tmp_path / "old.pth")
+    other = ["--data-root", write_scenes(tmp_path / "data", train=30, val=1, size=(64, 56), seed=1)]
+    train(upernet, tmp_path / "work", "--resume", tmp_path / "old.pth", *other, train_cfg__max_iters=3)
+    assert "training data differ" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("key", ["seed", "iter", "batch", "dataset_meta", "steps_per_epoch"])
+def test_a_malformed_meta_is_not_resumed(upernet, finished, tmp_path, key):
+    checkpoint = torch.load(finished / "iter_2.pth", weights_only=True)
+    checkpoint["meta"][key] = "3"
+    torch.save(checkpoint, tmp_path / "odd.pth")
+    with pytest.raises(SystemExit, match=r"odd\.pth .*(cannot be resumed|malformed)"):
+        train(upernet, tmp_path, "--resume", tmp_path / "odd.pth")

@@ -16,6 +16,7 @@ from densevit.checkpoints.statements import stored_config
 from densevit.cli import main
 from densevit.configure.loading import load_config, shipped_configs
 from densevit.configure.writing import config_text
+from densevit.data.palette import make_palette
 from densevit.data.scenes import CLASSES
 from densevit.errors import UserError
 from densevit.models.build import build_model
@@ -178,3 +179,37 @@ def test_the_scores_say_when_training_began_by_distillation(edited, scenes):
     file = edited(lambda checkpoint: checkpoint["meta"].update(distilled_from="a teacher"))
     densevit.test(file, data_root=scenes, work_dir="work")
     assert json.loads(Path("work/metrics.json").read_text())["distilled_from"] == "a teacher"
+
+
+@pytest.mark.parametrize("described", ["sky", dict(classes=7), dict(classes=CLASSES, category_ids=3)])
+def test_malformed_classes_are_refused(edited, described):
+    with pytest.raises(UserError, match=r"classes in the meta of .*edited\.pth are malformed"):
+        densevit.Predictor(edited(lambda checkpoint: checkpoint["meta"].update(dataset_meta=described)))
+
+
+@pytest.mark.parametrize(
+    "palette", ["coco", [1] * 7, [(300, 0, 0)] * 7, [(3, 0)] * 7, [(1, 2, 3)]], ids=range(5)
+)
+def test_a_palette_that_cannot_be_drawn_with_is_replaced(edited, palette):
+    file = edited(lambda checkpoint: checkpoint["meta"]["dataset_meta"].update(palette=palette))
+    assert np.array_equal(densevit.Predictor(file).naming.palette, make_palette(7))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.decode_head.channels": 10**8},
+        {"model.decode_head.num_classes": 10**10},
+        {"model.backbone.arch.paths": (10**9, 1, 1, 1)},
+        {"model.backbone.arch.depths": (10**9, 1, 1, 1)},
+    ],
+    ids=range(4),
+)
+def test_a_model_far_larger_than_its_tensors_is_not_built(edited, options):
+    with pytest.raises(UserError, match=r"far larger model|at most 10,000 blocks"):
+        densevit.Predictor(edited(options))
+
+
+def test_sliding_without_a_window_is_refused(model):
+    with pytest.raises(UserError, match=r"test_cfg\.crop_size"):
+        densevit.Predictor(model, cfg_options={"model.test_cfg.mode": "slide"})(np.zeros((64, 64), np.uint8))

@@ -20,6 +20,7 @@ from densevit.engine.step import TrainStep
 from densevit.engine.training.state import TrainState
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
+from densevit.trained.reconciling import contradictions
 
 
 @dataclass
@@ -49,6 +50,11 @@ class Resumption:
             say(f"{folder.path} holds no checkpoint yet, so this is a new run.")
             return None
         check_resumable(found.checkpoint, found.path)
+        if differing := contradictions(config, found.checkpoint, found.path):
+            raise UserError(
+                f"Cannot resume: {differing[0]}. Use the run's own config, or start a new run from its "
+                "weights with --pretrained."
+            )
         return found
 
     @property
@@ -102,7 +108,8 @@ class Resumption:
             )
         if loader.plan.total != self.plan.total:
             warn(f"The run had {self.plan.total} images a step, and goes on with {loader.plan.total}.")
-        earlier = self.meta.get("fingerprints", {})  # 0.1.0 kept none
+        resized = loader.plan.total == self.plan.total and len(loader) != self.meta["steps_per_epoch"]
+        earlier = self.meta.get("fingerprints", dict(train="other") if resized else {})  # 0.1.0 kept none
         self.changed = tuple(split for split, now in fingerprints.items() if earlier.get(split, now) != now)
         if "train" in self.changed:
             warn(

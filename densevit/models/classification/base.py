@@ -23,6 +23,8 @@ class BaseClassifier(BaseModel):
         data_preprocessor: The config of a `densevit.ClassPreprocessor`.
     """
 
+    class_argument = "num_classes"
+
     def __init__(
         self,
         num_classes: int,

@@ -35,7 +35,7 @@ class DETR(BaseDetector):
     """
 
     reads_last_map = True  # and sizes itself for it
-    class_layer = "classes"
+    class_argument, class_layer = "num_classes", "classes"
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from mmseg.structures import SegDataSample
 from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
 
-from densevit.errors import unknown_name
+from densevit.errors import UserError, unknown_name
 from densevit.models.segmentation.sliding_windows import Windows, label_maps
 from densevit.ops.resized_argmax import resized_logits
 from densevit.registry import MODELS
@@ -49,6 +49,8 @@ class EncoderDecoder(segmentors.EncoderDecoder):
         mode = settings.get("mode", "whole")
         if mode not in ("whole", "slide"):
             raise unknown_name("test_cfg mode", mode, ("whole", "slide"))
+        if mode == "slide" and not {"crop_size", "stride"} <= settings.keys():
+            raise UserError("Sliding windows need model.test_cfg.crop_size and .stride, each a pair.")
         crop, stride = (settings["crop_size"], settings["stride"]) if mode == "slide" else (size, size)
         return Windows(size, crop, stride, self.align_corners)
 
