@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from densevit.errors import UserError, unknown_name
 from densevit.layers.convolutions import conv
+from densevit.layers.linear import Linear
 from densevit.layers.patches import pad_to_multiple
 from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
@@ -21,7 +22,6 @@ from densevit.layers.window_partition import join_windows, split_windows
 from densevit.models.backbones.residual_network import ResidualNetwork, norm_layer
 from densevit.ops import backend
 from densevit.ops.attention import attention
-from densevit.ops.linear import linear
 from densevit.registry import MODELS
 
 STEM_STRIDES = {"imagenet": 4, "cifar": 1}
@@ -70,15 +70,15 @@ class WindowAttention(nn.Module):
     def __init__(self, channels: int, outputs: int, heads: int, head_width: int, window: int) -> None:
         super().__init__()
         self.heads, self.window = heads, window
-        self.qkv = nn.Linear(channels, 3 * heads * head_width, bias=False)
-        self.proj = nn.Linear(heads * head_width, outputs)
+        self.qkv = Linear(channels, 3 * heads * head_width, bias=False)
+        self.proj = Linear(heads * head_width, outputs)
         self.relative_position = nn.Parameter(0.02 * torch.randn(2 * window - 1, 2 * window - 1))
 
     def forward(self, x: Tensor) -> Tensor:
         batch, _, height, width = x.shape
         side = self.window
         tokens = pad_to_multiple(x.permute(0, 2, 3, 1), side)
-        qkv = linear(split_windows(tokens, side), self.qkv.weight).unflatten(2, (3, self.heads, -1))
+        qkv = self.qkv(split_windows(tokens, side)).unflatten(2, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
 
         index = offset_index(side, side - 1, x.device)
@@ -91,7 +91,7 @@ class WindowAttention(nn.Module):
 
         out = attention(q, k, v, bias).transpose(1, 2).flatten(2)
         out = join_windows(out, side, *tokens.shape[1:3])[:, :height, :width]
-        return linear(out, self.proj.weight, self.proj.bias).permute(0, 3, 1, 2)
+        return self.proj(out).permute(0, 3, 1, 2)
 
 
 @MODELS.register_module()
