@@ -13,7 +13,7 @@ from densevit.benchmark.operations import Work, count_operations
 from densevit.benchmark.profiling import record, top_kernels
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.synchronisations import count_synchronisations
-from densevit.benchmark.timing import time_alternately, time_once
+from densevit.engine.hardware.timing import time_alternately, time_once
 from densevit.ops import backend
 
 Figures = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from densevit.benchmark.measurement import Figures
-from densevit.benchmark.timing import Timing
+from densevit.engine.hardware.timing import Timing
 from densevit.console import table
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
+from densevit.cache import cache_folder
 from densevit.console import Progress
 from densevit.errors import UserError
 
@@ -42,7 +42,7 @@ def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> 
     Processes take turns, so one rank of a run does the work. Without a writable cache, each does it.
     """
     key = hashlib.sha256(os.fsencode(os.path.realpath(source))).hexdigest()[:32]
-    folder = Path(os.environ.get("DENSEVIT_CACHE") or user_cache_path("densevit"))
+    folder = cache_folder()
     entry = folder / "data" / f"{kind}-{key}"
     with ExitStack() as held:
         stored = None

@@ -11,7 +11,7 @@ from densevit.benchmark.memory import peak_memory, saved_activations
 from densevit.benchmark.operations import count_operations
 from densevit.benchmark.profiling import top_kernels
 from densevit.benchmark.synchronisations import count_synchronisations
-from densevit.benchmark.timing import time_alternately
+from densevit.engine.hardware.timing import time_alternately
 from densevit.layers.recompute import recompute
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

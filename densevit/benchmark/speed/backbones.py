@@ -16,7 +16,7 @@ from densevit.benchmark.speed.peers import MISSING
 from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
 from densevit.benchmark.steps import compile_ours
-from densevit.benchmark.timing import time_alternately
+from densevit.engine.hardware.timing import time_alternately
 from densevit.engine.hardware.device import autocast, to_device
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone

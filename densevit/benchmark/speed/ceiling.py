@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from densevit.benchmark.setting import Setting
-from densevit.benchmark.timing import time_alternately
+from densevit.engine.hardware.timing import time_alternately
 from densevit.engine.hardware.device import DTYPES
 
 

@@ -9,7 +9,7 @@ from densevit.benchmark.measurement import Figures
 from densevit.benchmark.speed.catalogue import ROWS
 from densevit.benchmark.speed.row import Row
 from densevit.benchmark.tables import COLUMNS, conditions
-from densevit.benchmark.timing import Timing, duration
+from densevit.engine.hardware.timing import Timing, duration
 from densevit.console import table
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from densevit.benchmark.operations import Work
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
