@@ -99,8 +99,9 @@ def train(
     tensorboard: bool = False,
     device: str = "auto",
     precision: str = "auto",
-    compile: str = "off",
+    compile: str = "auto",
     backend: str = "auto",
+    eager: bool = False,
     launcher: str | None = None,
     cfg_options: Options = None,
 ) -> Training:
@@ -127,6 +128,7 @@ def train(
     from densevit.engine import runs
     from densevit.ops.backend import using
 
+    compile, backend = switches(compile, backend, eager)
     with using(backend):
         last = runs.train(loaded, str(device), precision, compile)
     best = Path(loaded.work_dir, "best.pth")
@@ -145,8 +147,9 @@ def test(
     confusion_matrix: bool = False,
     device: str = "auto",
     precision: str = "auto",
-    compile: str = "off",
+    compile: str = "auto",
     backend: str = "auto",
+    eager: bool = False,
     launcher: str | None = None,
     cfg_options: Options = None,
 ) -> dict[str, Any]:
@@ -163,6 +166,7 @@ def test(
         task_of(loaded).set_tta(loaded)
     if confusion_matrix:
         add_confusion_matrix(loaded)
+    compile, backend = switches(compile, backend, eager)
     with using(backend):
         return runs.test(loaded, file, str(device), precision, compile)
 
@@ -207,6 +211,13 @@ def export(
             raise UserError(f"Could not write {path}: {error}. Give --out another place.") from error
     print(result)
     return result
+
+
+def switches(compile: str, backend: str, eager: bool) -> tuple[str, str]:
+    """The compilation and the backend, once `eager` has had its say."""
+    if eager and (compile not in ("auto", "off") or backend == "triton"):
+        raise UserError("--eager runs neither compiled code nor Triton kernels. Drop it, or the other flag.")
+    return ("off", "torch" if backend == "auto" else backend) if eager else (compile, backend)
 
 
 def configured(name: AnyPath | Config, options: Options, data_root: AnyPath | None = None) -> Config:

@@ -31,6 +31,8 @@ class Side:
     optimizer: torch.optim.Optimizer | None = None
     forward: Work | None = None  # given where saved activations are wanted
     compiled: bool = False
+    trial_seconds: float = 0.0
+    path: str = ""  # what the trials chose
 
     def resident(self) -> list[Tensor]:
         weights = [] if self.model is None else [*self.model.parameters(), *self.model.buffers()]
@@ -47,7 +49,8 @@ def measure(
     for name, timing in time_alternately(works, setting.device, setting.timed_calls, warmup=0).items():
         figures[name]["time"] = asdict(timing)
         if sides[name].compiled:
-            figures[name]["compile_time"] = max(figures[name]["warmup"] - WARMUP_CALLS * timing.median, 0.0)
+            compiling = max(figures[name]["warmup"] - WARMUP_CALLS * timing.median, 0.0)
+            figures[name]["compile_time"] = sides[name].trial_seconds + compiling
         figures[name] |= _count(sides[name], setting, counts)
     return figures
 
@@ -68,6 +71,7 @@ def _inspect(side: Side, setting: Setting) -> Figures:
     peak = peak_memory(side.work, setting.device) if setting.on_gpu else recorded_peak(events)
     figures = {
         "warmup": warmup,
+        "path": side.path,
         "peak_memory": peak + held_by(side.resident()),
         "working_memory": peak,
         "top_kernels": top_kernels(events, setting.on_gpu),
@@ -80,7 +84,7 @@ def _inspect(side: Side, setting: Setting) -> Figures:
 def _count(side: Side, setting: Setting, counts: Collection[str]) -> Figures:
     """Counts the eager torch path, since Triton's kernels and compiled code hide their work."""
     figures: Figures = {}
-    with backend.using("auto" if setting.backend == "triton" else setting.backend):
+    with backend.using("plain" if setting.backend == "plain" else "torch"):
         if "macs" in counts or "operations" in counts:
             found = count_operations(side.work)
             figures |= {"macs": found.macs.total(), "operations": found.calls.total()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Work = Callable[[], Any]
+from densevit.engine.hardware.timing import Work
 
 # Where the left factor stands among each product's arguments.
 _PRODUCTS = dict.fromkeys(["mm", "bmm", "mv", "dot"], 0) | dict.fromkeys(

@@ -5,7 +5,7 @@ import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -36,6 +36,10 @@ class Setting:
     def compiler(self) -> str:
         """A small run on a CPU traces what it would compile, and generates no code."""
         return "eager" if self.small and not self.on_gpu else "inductor"
+
+    @property
+    def eager(self) -> "Setting":
+        return replace(self, compile="off", backend="torch" if self.backend == "auto" else self.backend)
 
     def describe(self) -> dict[str, Any]:
         processor = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"

@@ -1,37 +1,42 @@
 """A training step and a prediction: as our commands run them, and as the stock stack does."""
 
+import math
+import time
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
 from mmengine import Config
 from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
-from torch import nn
 
 from densevit.benchmark.measurement import Side
 from densevit.benchmark.setting import Setting
+from densevit.engine.acceleration.prover import Prover, has_trials
+from densevit.engine.acceleration.workload import FastPath, Workload, predictions, training_loss
 from densevit.engine.batches.workers import Batch
-from densevit.engine.compilation import compile_model
-from densevit.engine.graphs import replay_as_graphs
 from densevit.engine.hardware.device import autocast, send, to_device
 from densevit.engine.step import TrainStep
+from densevit.ops import backend
 from densevit.tasks import task_of
 
 
 def our_step(model: BaseModel, config: Config, batch: dict, setting: Setting, training: bool) -> Side:
     """From a batch on the host to updated weights, or to predictions on the device."""
     to_device(model, setting.device).train(training)
-    task = task_of(config)
-    compiled = compile_ours(
-        model, setting, task.varying_sizes(training), training, not task.varying_sizes(True)
-    )
     data = Batch(batch).pin_memory().data if setting.on_gpu else batch
-    if training:
-        step = TrainStep(model, config.optim_wrapper, setting.precision)
-        _hold_still(step.optimizer)
-        return Side(lambda: step([data]), model, step.optimizer, compiled=compiled)
-    return Side(lambda: _predict(model, send(data, setting.device), setting), model, compiled=compiled)
+    # As in a video, every image has one size, unless it would not in training either.
+    varying_sizes = task_of(config).varying_sizes(training=True)
+    forward, shapes = training_loss if training else predictions, [image.shape for image in batch["inputs"]]
+    work = Workload(model, forward, lambda: [batch], setting.precision, training, varying_sizes, str(shapes))
+    if not training:
+        return accelerated(
+            Side(lambda: _predict(model, send(data, setting.device), setting), model), work, setting
+        )
+    step = TrainStep(model, config.optim_wrapper, setting.precision)
+    _hold_still(step.optimizer)
+    return accelerated(Side(lambda: step([data]), model, step.optimizer), work, setting)
 
 
 def stock_step(
@@ -58,17 +63,26 @@ def stock_step(
     return Side(step, model, wrapper.optimizer, compiled=compiled)
 
 
-def compile_ours(
-    model: nn.Module,
-    setting: Setting,
-    varying_sizes: bool = False,
-    training: bool = True,
-    graphs: bool = True,
-) -> bool:
-    """As the setting asks. A model that cannot use `graphs` has its blocks compiled instead."""
-    if setting.compile == "graphs" and graphs:
-        return replay_as_graphs(model, training)
-    return setting.compile != "off" and compile_model(model, varying_sizes, training, setting.compiler)
+def accelerated(side: Side, work: Workload, setting: Setting) -> Side:
+    """The side on the path that a long run would take. Work whose sizes vary has no graphs."""
+    compilation = "blocks" if setting.compile == "graphs" and work.varying_sizes else setting.compile
+    path, work, began = (
+        FastPath.forced(compilation),
+        replace(work, compiler=setting.compiler),
+        time.monotonic(),
+    )
+    with backend.using(setting.backend):
+        if has_trials(setting.device, compilation):
+            prover = Prover(work)
+            path = prover.choose(compilation, math.inf, FastPath())
+            side.path = prover.describe(path)
+    side.trial_seconds, side.compiled, run = time.monotonic() - began, path.compile(work), side.work
+
+    def on_path() -> Any:
+        with path.active():
+            return run()
+
+    return replace(side, work=on_path)
 
 
 @torch.no_grad()

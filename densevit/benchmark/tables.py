@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from densevit.benchmark.measurement import Figures
-from densevit.engine.hardware.timing import Timing
 from densevit.console import table
+from densevit.engine.hardware.timing import Timing
 
 
 def _mebibytes(size: int) -> str:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from densevit.api import switches
 from densevit.cli._options import add_acceleration, add_device, prepare_device
 from densevit.errors import UserError
 
@@ -30,7 +31,9 @@ def setting_from(args: Namespace, small: bool = False) -> "Setting":
 
     device = prepare_device(args)
     precision = choose_precision(args.precision, device, training=True)
-    return Setting(device, precision, args.compile, args.backend, args.repeats, small)
+    compilation, backend = switches(args.compile, args.backend, args.eager)
+    compilation = "off" if compilation == "auto" and device.type == "cpu" else compilation
+    return Setting(device, precision, compilation, backend, args.repeats, small)
 
 
 def make_folder(name: str) -> Path:

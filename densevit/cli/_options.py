@@ -65,20 +65,28 @@ def add_device(parser: ArgumentParser) -> None:
     )
 
 
+def add_eager(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--eager", action="store_true", help="plain torch: no Triton kernels, compilation or CUDA graphs"
+    )
+
+
 def add_acceleration(parser: ArgumentParser) -> None:
+    add_eager(parser)
     parser.add_argument(
         "--compile",
         nargs="?",
-        choices=["off", "blocks", "graphs"],
+        choices=["auto", "off", "blocks", "graphs"],
         const="blocks",
-        default="off",
-        help="compile the model's blocks, or replay a model of fixed input size as CUDA graphs",
+        default="auto",
+        help="compile the model's blocks, or replay it as CUDA graphs, without a trial "
+        "(default: whichever proves itself on the GPU and repays its cost)",
     )
     parser.add_argument(
         "--backend",
-        choices=["auto", "plain", "triton"],
+        choices=["auto", "torch", "plain", "triton"],
         default="auto",
-        help="the operations' fast torch paths, their plain definitions, or Triton kernels",
+        help="the Triton kernels that prove themselves on the GPU (default), none, the definitions, or all",
     )
 
 

@@ -6,7 +6,7 @@ An image that cannot be read is reported and skipped, and the exit status is the
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from densevit.cli._options import MODEL_HELP, add_data, add_device, prepare_device
+from densevit.cli._options import MODEL_HELP, add_data, add_device, add_eager, prepare_device
 from densevit.errors import UserError
 
 
@@ -39,7 +39,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--overlap", type=int, metavar="PIXELS", help="what windows share (default: a quarter of one)"
     )
     add_device(parser)
-    parser.add_argument("--compile", action="store_true", help="compile the model's blocks first")
+    add_eager(parser)
+    parser.add_argument(
+        "--compile",
+        action="store_true",
+        default="auto",
+        help="compile the model's blocks without a trial",
+    )
 
 
 def run(args: Namespace) -> None:
@@ -64,7 +70,14 @@ def run(args: Namespace) -> None:
     with session():
         model = open_model(args.config, weights, args.cfg_options, args.data_root)
         predictor = Predictor(
-            *model, args.device, args.precision, args.window, args.overlap, args.compile, verbose=True
+            *model,
+            args.device,
+            args.precision,
+            args.window,
+            args.overlap,
+            args.compile,
+            eager=args.eager,
+            verbose=True,
         )
         failures = predict_files(predictor, jobs, out, args.min_score)
     print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} images to {out}", flush=True)

@@ -23,5 +23,6 @@ def run(args: Namespace) -> None:
         api.configured(args.config, args.cfg_options, args.data_root), args.work_dir, args.launcher
     )
     prepare_device(args)
-    with backend.using(args.backend):
-        search_layout(config, args.device, args.precision, args.compile)
+    compilation, name = api.switches(args.compile, args.backend, args.eager)
+    with backend.using(name):
+        search_layout(config, args.device, args.precision, compilation)

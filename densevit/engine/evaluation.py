@@ -10,6 +10,7 @@ from mmengine.runner import BaseLoop
 from torch.utils.data import DataLoader
 
 from densevit.console import Progress
+from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.batches.workers import load_batches
 from densevit.engine.hardware.device import autocast, send
 from densevit.engine.logs import muted, unfiltered
@@ -26,10 +27,11 @@ class Evaluation(BaseLoop):
         evaluator: Evaluator,
         precision: str,
         call_hook: Callable[..., None],
+        accelerator: Accelerator,
     ) -> None:
         super().__init__(None, loader)
         self.mode, self.model, self.evaluator = mode, model, evaluator
-        self.precision, self.call_hook = precision, call_hook
+        self.precision, self.call_hook, self.accelerator = precision, call_hook, accelerator
         self.device = next(model.parameters()).device
         evaluator.dataset_meta = getattr(loader.dataset, "metainfo", {})
         for metric in evaluator.metrics:
@@ -59,7 +61,7 @@ class Evaluation(BaseLoop):
     def _score(self, index: int, data: Any) -> None:
         mode = self.mode
         self.call_hook(f"before_{mode}_iter", batch_idx=index, data_batch=data)
-        with autocast(self.device, self.precision):
+        with self.accelerator.running(data), autocast(self.device, self.precision):
             outputs = getattr(self.model, f"{mode}_step")(send(data, self.device))
         self.evaluator.process(data_samples=outputs, data_batch=data)
         self.call_hook(f"after_{mode}_iter", batch_idx=index, data_batch=data, outputs=outputs)

@@ -9,21 +9,26 @@ from typing import Any
 import mmengine.runner
 import torch
 from mmengine import Config
-from mmengine.model import MMDistributedDataParallel, convert_sync_batchnorm, revert_sync_batchnorm
+from mmengine.model import (
+    MMDistributedDataParallel,
+    convert_sync_batchnorm,
+    is_model_wrapper,
+    revert_sync_batchnorm,
+)
 from torch import nn
 
 from densevit.configure.writing import config_text
 from densevit.console import warn
+from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.batches.workers import count_workers, with_workers
-from densevit.engine.compilation import compile_model
 from densevit.engine.evaluation import Evaluation
-from densevit.engine.graphs import replay_as_graphs
 from densevit.engine.hardware.device import to_device
 from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 from densevit.layers.sync_batch_norm import synchronise
 from densevit.models.build import building
+from densevit.tasks import task_of
 
 # The loops do the work of these default hooks, and read their settings.
 _REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
@@ -101,7 +106,7 @@ class Runner(mmengine.runner.Runner):
             )
         self.model = MMDistributedDataParallel(self.model, **options)
 
-    def build_evaluation(self, mode: str, precision: str) -> Evaluation:
+    def build_evaluation(self, mode: str, precision: str, compilation: str = "off") -> Evaluation:
         kind = (self.cfg.get(f"{mode}_cfg") or {}).get("type")
         if kind not in (None, "ValLoop", "TestLoop"):
             raise UserError(
@@ -112,19 +117,12 @@ class Runner(mmengine.runner.Runner):
             workers = count_workers(options.get("num_workers", 0), 1, self.device)
             loader = self.build_dataloader(with_workers(options, workers), self.seed)
             evaluator = self.build_evaluator(self.cfg[f"{mode}_evaluator"])
-            evaluation = Evaluation(mode, self.model, loader, evaluator, precision, self.call_hook)
+        model = self.model.module if is_model_wrapper(self.model) else self.model
+        varying_sizes = task_of(self.cfg).varying_sizes(training=False)
+        accelerator = Accelerator(model, precision, compilation, varying_sizes, len(loader))
+        evaluation = Evaluation(mode, self.model, loader, evaluator, precision, self.call_hook, accelerator)
         self.visualizer.dataset_meta = evaluator.dataset_meta
         return evaluation
-
-    def compile(self, model: nn.Module, how: str, varying_sizes: bool, training: bool) -> None:
-        if how == "graphs" and varying_sizes:
-            raise UserError(
-                "CUDA graphs need inputs of one size, and this model's vary. Use --compile blocks."
-            )
-        if how == "graphs":
-            replay_as_graphs(model, training)
-        elif how == "blocks":
-            compile_model(model, varying_sizes, training)
 
     def dump_config(self) -> None:
         """Beside the log. In the work folder itself it could replace the user's own file."""

@@ -27,11 +27,10 @@ from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
-from densevit.tasks import task_of
 from densevit.trained import load_trained
 
 
-def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "off") -> Path:
+def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "auto") -> Path:
     """Returns the last checkpoint."""
     _require(config, "train_dataloader", "train_cfg", "optim_wrapper")
     with _session(config, device) as chosen:
@@ -53,7 +52,7 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
 
 
 def test(
-    config: Config, weights: Source, device: str = "auto", precision: str = "auto", compilation: str = "off"
+    config: Config, weights: Source, device: str = "auto", precision: str = "auto", compilation: str = "auto"
 ) -> dict[str, Any]:
     """Returns the metrics, and writes them to metrics.json. A metric that has no value is None."""
     _require(config, "test_dataloader", "test_evaluator")
@@ -65,9 +64,8 @@ def test(
             say(note)
         model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
         precision = precision_for(model, config, precision, chosen, training=False)
-        runner._test_loop = loop = runner.build_evaluation("test", precision)
+        runner._test_loop = loop = runner.build_evaluation("test", precision, compilation)
         check_classes(trained.meta, weights, loop.evaluator.dataset_meta.get("classes"))
-        runner.compile(model, compilation, varying_sizes=task_of(config).varying_sizes(False), training=False)
         metrics = {
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()

@@ -20,10 +20,8 @@ _TURN = threading.RLock()  # mmengine has one current logger and scope for all t
 @contextmanager
 def session() -> Iterator[None]:
     """With a quiet console. Puts back what a run sets: seeds, torch's switches and mmengine's registers."""
-    cudnn, gpus = torch.backends.cudnn, range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with _TURN, torch.random.fork_rng(gpus), torch.enable_grad(), warnings_logged(), ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+    cudnn = torch.backends.cudnn
+    with _TURN, random_state_kept(), torch.enable_grad(), warnings_logged(), ExitStack() as undo:
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(True), force=True)
@@ -34,6 +32,15 @@ def session() -> Iterator[None]:
         )
         np.random.seed()  # mmengine draws a run's seed from this, and would draw the same one for each run
         quiet_logger("densevit")
+        yield
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         yield
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ from densevit.checkpoints.reading import Source
 from densevit.configure.parts import test_set_of
 from densevit.console import quiet
 from densevit.data.inputs import Input, read_input
-from densevit.engine.compilation import compile_model
+from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.hardware.device import autocast, choose_device, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.errors import UserError
 from densevit.inference.outputs import images_in, refuse_empty
 from densevit.models.build import building, scope_of
+from densevit.ops import backend
 from densevit.tasks import task_of
+from densevit.tasks.base import Task
+from densevit.tasks.results import Naming
 from densevit.trained import load_trained, open_model
 
 SMALLEST_WINDOW = 32
@@ -43,7 +47,9 @@ class Predictor:
         precision: "fp32", "bf16" or "fp16".
         window: cut larger images into square windows of this side, in place of shrinking them whole.
         overlap: the pixels that neighbouring windows share at least; by default a quarter of a window.
-        compile: compile the model's blocks, which pays off over many images.
+        compile: True compiles the model's blocks, and False never does. By default a GPU compiles once the
+            images so far would have repaid it.
+        eager: use neither compilation nor our Triton kernels.
         cfg_options: changes to the config, such as {"model.test_cfg.mode": "whole"}.
         verbose: say what was loaded, and show the progress of long work. Warnings always show.
     """
@@ -56,8 +62,9 @@ class Predictor:
         precision: str = "auto",
         window: int | None = None,
         overlap: int | None = None,
-        compile: bool = False,
+        compile: bool | str = "auto",
         *,
+        eager: bool = False,
         cfg_options: Mapping[str, Any] | None = None,
         verbose: bool = False,
     ) -> None:
@@ -78,8 +85,18 @@ class Predictor:
             self.config, self.naming = trained.config, trained.naming
             self.precision = precision_for(trained.model, given, precision, self.device, training=False)
             self.model = to_device(trained.model, self.device)
-            if compile:
-                compile_model(self.model, varying_sizes=self.task.varying_sizes(False), training=False)
+            self._predict = partial(_predict, self.task, self.naming)
+            self._backend = partial(backend.using, "torch") if eager else nullcontext
+            compilation = "off" if eager or not compile else "blocks" if compile is True else str(compile)
+            with self._backend():
+                self._accelerator = Accelerator(
+                    self.model,
+                    self.precision,
+                    compilation,
+                    self.task.varying_sizes(False),
+                    None,
+                    self._predict,
+                )
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -109,9 +126,15 @@ class Predictor:
             pixels = pixels.astype(np.float32)
         try:
             data = self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
-            with torch.no_grad(), autocast(self.device, self.precision):
-                batch = self.model.data_preprocessor({key: [value] for key, value in data.items()}, False)
-                return self.task.predict(self.model, batch["inputs"], batch["data_samples"][0], self.naming)
+            batch = {key: [value] for key, value in data.items()}
+            with (
+                self._console(),
+                self._backend(),
+                self._accelerator.running(batch),
+                torch.no_grad(),
+                autocast(self.device, self.precision),
+            ):
+                return self._predict(self.model, batch)
         except (RuntimeError, cv2.error) as error:  # a sliver resized to nothing, or too little memory
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
@@ -132,6 +155,11 @@ class Predictor:
                 f"of it, not {window} and {overlap}."
             )
         return overlap
+
+
+def _predict(task: Task, naming: Naming, model: Any, batch: dict[str, Any]) -> Any:
+    batch = model.data_preprocessor(batch, False)
+    return task.predict(model, batch["inputs"], batch["data_samples"][0], naming)
 
 
 def _without_loading(pipeline: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

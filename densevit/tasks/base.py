@@ -45,8 +45,6 @@ class Task(ABC):
     metric: str  # how the name of its main score ends
     points = 1  # what turns that score into a percentage
     dense = True  # the model reads the backbone's maps, and its pipelines give BGR, as the hosts' do
-    whole_batch_norm = False  # recipes normalise over the whole batch, so a pass should hold all that fits
-    without_classes: tuple[str, ...] = ()  # the host's models that predict something else
     records = Records
     # Takes a function that predicts an image, the pixels, a window's side and the overlap.
     in_windows: Callable[[Callable[[np.ndarray], Any], np.ndarray, int, int], Result] | None = None
@@ -57,6 +55,12 @@ class Task(ABC):
     @abstractmethod
     def varying_sizes(self, training: bool) -> bool:
         """Whether the model's input differs in size from batch to batch."""
+
+    def whole_batch_norm(self, config: Config) -> bool:
+        """Whether the recipe normalises over its whole batch, so that a pass should hold all that fits."""
+        return bool(config.get("sync_bn")) or any(
+            part.get("type") == "SyncBN" for part in dicts_in(config.model)
+        )
 
     @abstractmethod
     def usual_size(self, config: Config) -> Size:

@@ -65,9 +65,8 @@ def test_a_users_file_is_respected_also_as_a_base(tmp_path, text, expected):
     assert planned(tmp_path / "child.py") == expected
 
 
-@pytest.mark.parametrize(("limit", "expected"), [(0.4, (2, 8)), (3.9, (4, 4)), (4, (8, 2)), (50, (16, 1))])
-def test_a_roomy_gpu_takes_larger_batches(limit, expected):
-    assert BatchPlan(2, 8, 1).enlarged(limit) == BatchPlan(*expected, 1)
+def test_a_roomy_gpu_can_take_larger_batches():
+    assert BatchPlan(2, 6, 1).enlargements() == [BatchPlan(12 // n, n, 1) for n in (1, 2, 3, 6)]
 
 
 def test_the_log_says_how_and_the_schedule_counts_optimiser_steps(finished):

@@ -170,7 +170,7 @@ def test_a_block_that_does_not_compile_runs_eagerly_and_says_so_once(capsys, mon
     assert_close(model(x), eager(x))
     assert (
         capsys.readouterr().out
-        == "TransformerBlock.forward does not compile, so it runs eagerly: Too large.\n"
+        == "Warning: TransformerBlock.forward does not compile, so it runs eagerly: Too large.\n"
     )
 
 

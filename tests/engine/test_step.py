@@ -11,7 +11,7 @@ from densevit.engine.batches.sharing import consolidated
 from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import map_tensors, to_device
 from densevit.engine.step import TrainStep
-from densevit.engine.training import headroom, monitor
+from densevit.engine.training import monitor
 from densevit.engine.training.readout import Readout
 from densevit.models.build import build_model
 
@@ -134,20 +134,6 @@ def test_every_tensor_of_a_batch_is_reached(mask_rcnn):
     assert {mapped["inputs"][0].dtype, objects.bboxes.dtype, objects.labels.dtype} == {torch.float64}
     assert original.bboxes.dtype == torch.float32 and objects.masks is original.masks
     assert mapped["data_samples"][0].img_path == batch["data_samples"][0].img_path
-
-
-def test_measuring_the_headroom_leaves_the_model_alone(upernet, monkeypatch):
-    config = load_config(upernet)
-    step = TrainStep(build_model(config), ADAMW, "fp32")
-    before, moments = everything(step), 2 * sum(p.nbytes for p in step.model.parameters())
-    card = dict(
-        reset_peak_memory_stats=None, memory_allocated=100, max_memory_allocated=300, memory_reserved=400
-    )
-    for name, value in (card | dict(mem_get_info=(1700 + moments, 0))).items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert headroom.batches_that_fit(step, Batch(first_batches(config, 1)[0])) == pytest.approx(7)
-    torch.testing.assert_close(everything(step), before, rtol=0, atol=0)
-    assert all(parameter.grad is None for parameter in step.model.parameters())
 
 
 @pytest.mark.parametrize("model", ["upernet", "mask_rcnn"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,9 +16,10 @@ from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.peers import MISSING
 from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
-from densevit.benchmark.steps import compile_ours
-from densevit.engine.hardware.timing import time_alternately
+from densevit.benchmark.steps import accelerated
+from densevit.engine.acceleration.workload import Workload
 from densevit.engine.hardware.device import autocast, to_device
+from densevit.engine.hardware.timing import time_alternately
 from densevit.errors import UserError
 from densevit.models.backbones import create_backbone
 from densevit.tasks.base import Size
@@ -28,7 +30,7 @@ Peers = dict[str, nn.Module]  # the first computes exactly our function
 def backbone(name: str, size: Size, batches: tuple[int, int], trial: Trial) -> Figures:
     """`batches` are those on a GPU and on a CPU."""
     setting = trial.setting
-    size, count = (SMALL_SIZE, 2) if setting.small else (size, batches[not setting.on_gpu])
+    size, count = SMALL_SIZE if setting.small else size, trial.batch(batches)
     x = torch.randn(count, 3, *size, device=setting.device)
     result: Figures = {"work": f"{name}, {count}x{size[0]}x{size[1]}", "note": MISSING}
     ours, sides = to_device(create_backbone(name), setting.device), {}
@@ -72,9 +74,13 @@ def classifier(name: str, timm_name: str, trial: Trial) -> Figures:
 
 def _our_sides(model: nn.Module, x: Tensor, setting: Setting, method: str = "__call__") -> dict[str, Side]:
     sides = {} if setting.compile == "off" else {"eager": _side(deepcopy(model), x, setting, method)}
-    sides["ours"] = _side(model, x, setting, method)
-    sides["ours"].compiled = compile_ours(model, setting, graphs=method == "__call__")
-    return sides
+    loss = partial(_loss, method)
+    work = Workload(model, loss, lambda: [x], setting.precision, True, False, f"{x.shape} {method}")
+    return sides | {"ours": accelerated(_side(model, x, setting, method), work, setting)}
+
+
+def _loss(method: str, model: nn.Module, x: Tensor) -> Tensor:
+    return torch.stack([maps.float().square().mean() for maps in getattr(model, method)(x)]).sum()
 
 
 def _side(model: nn.Module, x: Tensor, setting: Setting, method: str = "__call__") -> Side:

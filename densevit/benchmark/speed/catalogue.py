@@ -23,28 +23,36 @@ def _rows() -> Iterator[Row]:
     yield Row("tests", gpu_tests)
     for family in FAMILIES:
         name, upernet = f"upernet-{family}", partial(step, f"{family}_upernet_ade20k", ADE)
-        yield Row(f"{name}-train", partial(upernet, (2, 2)), 2.5, 1.7, dict(macs=0.6, working_memory=0.5))
-        yield Row(f"{name}-train16", partial(upernet, (16, 16)), 2.5)
-        yield Row(f"{name}-predict", partial(upernet, (1, 1), training=False), 3, 2, dict(working_memory=0.4))
+        yield Row(f"{name}-train", partial(upernet, (2, 2)), 5, 2, dict(macs=0.6, working_memory=0.5))
+        yield Row(
+            f"{name}-train16",
+            partial(upernet, (16, 0)),
+            3 if family == "swin" else 2.5,
+            None,
+            dict(peak_memory=0.45),
+        )
+        yield Row(
+            f"{name}-predict", partial(upernet, (1, 1), training=False), 5, 2.4, dict(working_memory=0.4)
+        )
 
     yield Row("backbone-mpvit", partial(backbone, "mpvit_small", ADE, (2, 2)), 3, 1.3, dict(operations=0.5))
-    yield Row("backbone-mpvit16", partial(backbone, "mpvit_small", ADE, (16, 16)), 2)
+    yield Row("backbone-mpvit16", partial(backbone, "mpvit_small", ADE, (16, 0)), 2)
     yield Row(
-        "backbone-swin", partial(backbone, "swin_tiny", COCO, (2, 1)), 2, 1.3, dict(saved_activations=0.6)
+        "backbone-swin", partial(backbone, "swin_tiny", COCO, (2, 1)), 2, 1.6, dict(saved_activations=0.6)
     )
-    yield Row("backbone-pvtv2", partial(backbone, "pvtv2_b2", COCO, (2, 1)), 1.5, 1.1)
+    yield Row("backbone-pvtv2", partial(backbone, "pvtv2_b2", COCO, (2, 1)), 1.5, 1.25)
     yield Row("backbone-vit", partial(classifier, "vit_small", "vit_small_patch16_224"), 1, 1)
     yield Row("backbone-mixer", partial(classifier, "mixer_base", "mixer_b16_224"), 1, 1)
 
     for family in FAMILIES:
         name, rcnn = f"maskrcnn-{family}", partial(step, f"{family}_maskrcnn_coco", COCO)
-        yield Row(f"{name}-train", partial(rcnn, (2, 1)), 2, 1.3, synchronisations=12)
-        yield Row(f"{name}-predict", partial(rcnn, (1, 1), training=False), 2, 1.3, synchronisations=12)
+        yield Row(f"{name}-train", partial(rcnn, (2, 1)), 2, 1.4, synchronisations=6)
+        yield Row(f"{name}-predict", partial(rcnn, (1, 1), training=False), 2, 1.4, synchronisations=6)
 
-    yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.1)
-    yield Row("detr-loss", detr_loss, 5, 3, synchronisations=1)
+    yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.15)
+    yield Row("detr-loss", detr_loss, 5, 6, synchronisations=1)
     yield Row("sasa", sasa_layer, 5, 2, dict(working_memory=0.2))
-    yield Row("evaluation", coco_scoring, cpu=10)
+    yield Row("evaluation", coco_scoring, cpu=30)
     yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)
     for name in KERNELS:
         yield Row(f"kernel-{name}", partial(kernel, name), 1)
@@ -54,7 +62,9 @@ def _rows() -> Iterator[Row]:
         for label, size in UNTUNED.items():
             yield Row(f"sizes-{family}-{label}", partial(step, config, size, (1, 1), training=False))
         yield Row(f"precision-{family}", partial(precision_gain, config, ADE, 2))
-        yield Row(f"compiled-{family}", partial(step, config, ADE, (2, 2), compiled=True), 1.5)
+        yield Row(f"compiled-{family}", partial(step, config, ADE, (2, 2), compiled=True), 2)
+        large = partial(step, config, ADE, (16, 0), compiled=True)
+        yield Row(f"compiled-{family}16", large, 2 if family == "swin" else 1.8)
         yield Row(f"run-{family}", partial(whole_run, config), 4)
 
 

@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional as F
 
 from densevit.benchmark.setting import Setting
-from densevit.engine.hardware.timing import time_alternately
 from densevit.engine.hardware.device import DTYPES
+from densevit.engine.hardware.timing import time_alternately
 
 
 def matmul_ceiling(setting: Setting) -> float:

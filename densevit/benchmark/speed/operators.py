@@ -18,6 +18,8 @@ from densevit.benchmark.speed.kernel_calls import KERNELS
 from densevit.benchmark.speed.peers import STOCK
 from densevit.benchmark.speed.row import NotRun, Trial, agreeing
 from densevit.configure.loading import load_config
+from densevit.engine.acceleration.prover import Prover, has_trials
+from densevit.engine.acceleration.workload import FastPath, Workload
 from densevit.engine.hardware.device import DTYPES, autocast, send
 from densevit.layers.sasa import SASA
 from densevit.ops import backend
@@ -58,9 +60,19 @@ def sasa_layer(trial: Trial) -> Figures:
     images, side = (1, 8) if setting.small else (32 if setting.on_gpu else 4, 56)
     layer = SASA(64, 64).to(setting.device)
     x = torch.randn(images, side, side, 64, device=setting.device).permute(0, 3, 1, 2).requires_grad_()
-    backends = {"ours": setting.backend, "peer": "plain"}
-    result = _compare(lambda x, *weights: layer(x), [x, *layer.parameters()], backends, trial, cast=False)
+    backends, path = {"ours": setting.backend, "peer": "plain"}, FastPath()
+    if has_trials(setting.device, "off"):
+        work = Workload(
+            layer, _mean_square, lambda: [x.detach()], setting.precision, True, False, str(x.shape)
+        )
+        path = Prover(work).choose("off", 0, path)
+    with path.active():
+        result = _compare(lambda x, *_: layer(x), [x, *layer.parameters()], backends, trial, cast=False)
     return result | {"work": f"7x7, {images}x64x{side}x{side}", "note": "peer: unfolding"}
+
+
+def _mean_square(layer: SASA, x: Tensor) -> Tensor:
+    return layer(x).float().square().mean()
 
 
 def kernel(name: str, trial: Trial) -> Figures:
@@ -69,7 +81,7 @@ def kernel(name: str, trial: Trial) -> Figures:
     if not setting.on_gpu and not (setting.small and os.environ.get("TRITON_INTERPRET") == "1"):
         raise NotRun("needs a CUDA device, or --small with TRITON_INTERPRET=1")
     function, inputs = KERNELS[name](setting.small, setting.device)
-    backends = {"ours": "triton", "peer": "auto"} | ({"compiled": "auto"} if setting.on_gpu else {})
+    backends = {"ours": "triton", "peer": "torch"} | ({"compiled": "torch"} if setting.on_gpu else {})
     result = _compare(function, inputs, backends, trial, cast=True)
     return result | {"work": "x".join(map(str, inputs[0].shape)), "note": "peer: our torch path"}
 

@@ -9,8 +9,8 @@ from densevit.benchmark.measurement import Figures
 from densevit.benchmark.speed.catalogue import ROWS
 from densevit.benchmark.speed.row import Row
 from densevit.benchmark.tables import COLUMNS, conditions
-from densevit.engine.hardware.timing import Timing, duration
 from densevit.console import table
+from densevit.engine.hardware.timing import Timing, duration
 
 
 def write_report(out: Path) -> None:
@@ -86,7 +86,9 @@ def _notes(result: Figures) -> Iterator[str]:
         )
         yield f"compiles in {duration(sides['ours']['compile_time'])}, {repaid}"
     elif "eager" in sides:
-        yield "ours could not be compiled"
+        yield "ours is not compiled"
+    if sides.get("ours", {}).get("path"):
+        yield sides["ours"]["path"]
     if "compile_time" in sides.get("peer", {}):
         yield f"the peer compiles in {duration(sides['peer']['compile_time'])}"
     if "compiled" in sides:

@@ -38,6 +38,15 @@ class Trial:
     peers: Mapping[str, Config]
     counts: Collection[str]
 
+    def batch(self, batches: tuple[int, int]) -> int:
+        """From the batches on a GPU and on a CPU, where 0 means that it would not fit."""
+        images = batches[not self.setting.on_gpu]
+        if self.setting.small:
+            return min(images or 2, 2)
+        if not images:
+            raise NotRun(f"a batch of {batches[0]} needs a CUDA device")
+        return images
+
 
 class NotRun(Exception):
     """Says why this machine cannot run a row."""

@@ -29,11 +29,11 @@ def step(
     Beside compiled code of ours runs the eager model, to find when compiling has paid off.
     """
     setting = trial.setting
-    images = batches[not setting.on_gpu]
+    images = trial.batch(batches)
     if compiled and setting.compile == "off":
         setting = replace(setting, compile="blocks")
     if setting.small:
-        size, images = SMALL_SIZE, min(images, 2)
+        size = SMALL_SIZE
     config, peer = configs_for(name, trial)
     result: Figures = {"work": f"{name}, {images}x{size[0]}x{size[1]}"}
     ours, sides = random_model(config, size).to(setting.device), {}
@@ -47,7 +47,7 @@ def step(
         result["error"] = agreeing(output_error(ours, theirs, config, min(size, CHECKED_SIZE)))
         sides["peer"] = stock_step(theirs, peer, batch, setting, training, compiled)
     if setting.compile != "off":
-        sides["eager"] = our_step(deepcopy(ours), config, batch, replace(setting, compile="off"), training)
+        sides["eager"] = our_step(deepcopy(ours), config, batch, setting.eager, training)
     sides["ours"] = our_step(ours, config, batch, setting, training)
     return result | {"sides": measure(sides, setting, trial.counts)}
 

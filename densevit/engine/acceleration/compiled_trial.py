@@ -122,4 +122,11 @@ def _mismatch(results: Results, expected: Results, yardstick: Results, rounding:
 
 def _norm(x: Tensor, exact: Tensor) -> float:
     """That of the difference. Equal infinities, as in a mask, do not differ."""
-    return (x.float() - exact.float()).where(x != exact, 0).nan_to_num(torch.nan, 1e30, 1e30).double().norm().item()
+    return (
+        (x.float() - exact.float())
+        .where(x != exact, 0)
+        .nan_to_num(torch.nan, 1e30, 1e30)
+        .double()
+        .norm()
+        .item()
+    )

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -62,7 +61,10 @@ def _in_one_process(
                     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                     yield from not_tried(f"its process did not start ({last[:200]})")
                 return
-            result, limit = folder / f"{number}.json", KERNEL_LIMIT if isinstance(candidate, str) else COMPILE_LIMIT
+            result, limit = (
+                folder / f"{number}.json",
+                KERNEL_LIMIT if isinstance(candidate, str) else COMPILE_LIMIT,
+            )
             if not _appears(result, process, limit):
                 yield _without_verdict(process.poll(), limit)
                 return
@@ -76,7 +78,9 @@ def _in_one_process(
 
 def _job(work: Workload, baseline: FastPath, candidates: list[Candidate]) -> Job:
     scope, cudnn = DefaultScope.get_current_instance(), torch.backends.cudnn
-    switches = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")}
+    switches = {
+        name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")
+    }
     state = backend.selected(), scope.scope_name if scope else None, switches
     return Job(work.copy(), baseline, candidates, *state, torch.get_float32_matmul_precision())
 

@@ -16,7 +16,11 @@ from densevit.ops import backend
 
 # A kernel may be this many times as far from the definition as the torch path is, plus some roundings.
 SLACK = 3
-ROUNDING = {"fp32": 2e-4, "fp16": 4 * torch.finfo(torch.float16).eps, "bf16": 2 * torch.finfo(torch.bfloat16).eps}
+ROUNDING = {
+    "fp32": 2e-4,
+    "fp16": 4 * torch.finfo(torch.float16).eps,
+    "bf16": 2 * torch.finfo(torch.bfloat16).eps,
+}
 REPEATS = 7
 
 
@@ -54,7 +58,9 @@ def try_kernel(work: Workload, baseline: FastPath, name: str) -> Verdict:
     for call in calls:
         with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
             defined = call.results("plain", exact=True)
-        allowed = [SLACK * error + ROUNDING[work.precision] for error in _errors(call.results("torch"), defined)]
+        allowed = [
+            SLACK * error + ROUNDING[work.precision] for error in _errors(call.results("torch"), defined)
+        ]
         for error, most in zip(_errors(call.results("auto", (name,)), defined), allowed, strict=True):
             if not error <= most:
                 return Verdict(f"differs from its definition by {error:.2g}, where {most:.2g} is allowed")

@@ -35,7 +35,7 @@ class Accelerator:
         check_compilation(compilation, varying_sizes)
         self.work = Workload(model, forward, list, precision, False, varying_sizes)
         self.compilation, self.batches = compilation, batches
-        self.path = FastPath(compilation="off" if compilation == "auto" else compilation)
+        self.path = FastPath.forced(compilation)
         self.tries = has_trials(self.work.device, compilation)
         self.count, self.seconds = 0, 0.0
         self.first_sizes, self.sizes_vary = "", False

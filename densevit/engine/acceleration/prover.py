@@ -15,7 +15,6 @@ import mmcv
 import torch
 from mmengine.dist import all_gather_object, get_world_size
 from mmengine.model.utils import _BatchNormXd
-from torch import nn
 
 from densevit import __version__
 from densevit.console import say
@@ -46,11 +45,11 @@ class Prover:
         path = FastPath(short_of_memory=short_of_memory)
         return self._verdicts([path], lambda _: [self._measure(path)])[0]
 
-    def choose(self, compilation: str, passes: float, baseline: FastPath, memory: float = torch.inf) -> FastPath:
+    def choose(
+        self, compilation: str, passes: float, baseline: FastPath, memory: float = torch.inf
+    ) -> FastPath:
         """Adds to `baseline` the kernels that win, and compilation if that many passes repay it."""
         eager = self.eager(baseline.short_of_memory)
-        if eager.failure:
-            return replace(baseline, compilation="off" if compilation == "auto" else compilation)
         baseline = replace(baseline, kernels=self.kernels(eager.operations, baseline.short_of_memory))
         if compilation != "auto":
             return replace(baseline, compilation=compilation)
@@ -136,7 +135,9 @@ class Prover:
         work = self.work
         frozen = [not parameter.requires_grad for parameter in work.model.parameters()]
         switches = backend.selected(), torch.backends.cudnn.deterministic, work.varying_sizes
-        return kept_verdicts(card_of(work.device), work.title, f"{work.model}{frozen}{switches}{work.settings}")
+        return kept_verdicts(
+            card_of(work.device), work.title, f"{work.model}{frozen}{switches}{work.settings}"
+        )
 
     def _measure(self, path: FastPath) -> Verdict:
         operations: dict[str, None] = {}

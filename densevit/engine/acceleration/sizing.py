@@ -55,7 +55,9 @@ def plan_passes(
         seconds, trying = cost.seconds * hopeful[0].size / base.size, prover_for(hopeful[0])
         if trying.may_repay(passes, seconds):
             kernels = trying.kernels(cost.operations, short_of_memory=True)
-            if path := trying.compiled(FastPath(kernels, "off", True), FastPath(kernels), passes, seconds, room):
+            if path := trying.compiled(
+                FastPath(kernels, "off", True), FastPath(kernels), passes, seconds, room
+            ):
                 return hopeful[0], path, trying.describe(path)
     path = prover.choose(compilation, steps * plan.passes, baseline, room)
     return plan, path, prover.describe(path)

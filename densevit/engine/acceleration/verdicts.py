@@ -69,7 +69,9 @@ def kept_verdicts(card: Mapping[str, str], title: str, settings: str) -> Iterato
         finally:
             if (lasting := {name: each for name, each in verdicts.items() if each.lasting}) != before:
                 with suppress(OSError):
-                    path.write_text(json.dumps(dict(card=card, title=title, verdicts=lasting), default=asdict))
+                    path.write_text(
+                        json.dumps(dict(card=card, title=title, verdicts=lasting), default=asdict)
+                    )
 
 
 def describe_kept() -> Iterator[str]:

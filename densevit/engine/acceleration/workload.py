@@ -88,6 +88,11 @@ class FastPath:
     compilation: str = "off"
     short_of_memory: bool = False
 
+    @classmethod
+    def forced(cls, compilation: str) -> "FastPath":
+        """What runs without a trial."""
+        return cls(compilation="off" if compilation == "auto" else compilation)
+
     def active(self) -> AbstractContextManager[None]:
         """The context in which the model is to be called."""
         return backend.tuned(self.kernels, self.short_of_memory)

@@ -19,10 +19,10 @@ class BatchPlan:
     def total(self) -> int:
         return self.size * self.passes * self.processes
 
-    def enlarged(self, limit: float) -> "BatchPlan":
-        """The same total in the fewest passes that are at most `limit` times as large."""
-        factor = max(n for n in range(1, self.passes + 1) if self.passes % n == 0 and n <= max(limit, 1))
-        return replace(self, size=self.size * factor, passes=self.passes // factor)
+    def enlargements(self) -> list["BatchPlan"]:
+        """The same total in each number of passes that divides this one's, the fewest first."""
+        counts = (n for n in range(1, self.passes + 1) if self.passes % n == 0)
+        return [replace(self, size=self.size * self.passes // n, passes=n) for n in counts]
 
     def __str__(self) -> str:
         parts = [f"{self.size} at a time"]

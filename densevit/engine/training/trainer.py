@@ -1,18 +1,22 @@
 """Sets a training run up, new or resumed."""
 
-from contextlib import closing
 from copy import copy, deepcopy
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine import Config
 from mmengine.dist import barrier
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import State
 from densevit.console import say, warn
+from densevit.engine.acceleration.prover import check_compilation
+from densevit.engine.acceleration.sizing import plan_passes
+from densevit.engine.acceleration.workload import FastPath, Workload, training_loss
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
 from densevit.engine.batches.order import SharedOrder
 from densevit.engine.batches.step_loader import StepLoader
@@ -23,7 +27,6 @@ from densevit.engine.optimizer import optimizer_state
 from densevit.engine.runner import Runner
 from densevit.engine.step import TrainStep
 from densevit.engine.training.fingerprint import fingerprints
-from densevit.engine.training.headroom import batches_that_fit
 from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.resuming import Resumption
@@ -34,9 +37,11 @@ from densevit.errors import UserError
 from densevit.models.build import building
 from densevit.tasks import task_of
 
+SURVEYED_IMAGES = 32
+
 
 class Trainer(Runner):
-    """`precision` is as for `choose_precision`, and `compilation` is "off", "blocks" or "graphs"."""
+    """`precision` is as for `choose_precision`, and `compilation` is one of `COMPILATIONS`."""
 
     def __init__(
         self,
@@ -50,6 +55,7 @@ class Trainer(Runner):
         torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
         super().__init__(config, device, resumed.meta["seed"] if resumed else None)
         self.precision = precision_for(self.model, config, precision, device, training=True)
+        check_compilation(compilation, not self.fixed_size)
         self.compilation = compilation
         self.resumed = resumed
         self.first_step = resumed.step if resumed else 0
@@ -67,7 +73,7 @@ class Trainer(Runner):
             step = TrainStep(self.model, self._scaled_optimizer(plan), self.precision)
         self.optim_wrapper = step.optim_wrapper
         origin.adjust_rates(step.optimizer)
-        loader = self._build_loader(plan, step)
+        loader, path, in_use = self._plan(plan, step.model)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
         saver = Saver(state, self.folder, saving, partial(self._snapshot, step, loader))
@@ -88,10 +94,11 @@ class Trainer(Runner):
                 saver.rescore_best(self.fingerprints["val"], partial(self._score, step.model))
             resumed.restore(state, step, self.call_hook)
             loop.replay_schedule()
-        self.compile(step.model, self.compilation, varying_sizes=not self.fixed_size, training=True)
-        self._announce(loader.plan)
+        path.compile(self._workload(step.model, loader))
+        self._announce(loader.plan, in_use)
         self._enter_folder(saver)
-        loop.run()
+        with path.active():
+            loop.run()
         self.call_hook("after_run")
         self.visualizer.close()
         return self.model
@@ -106,7 +113,8 @@ class Trainer(Runner):
             say(f"Scaled the learning rate by {plan.total}/{scaling['base_batch_size']}.")
         return options
 
-    def _build_loader(self, plan: BatchPlan, step: TrainStep) -> StepLoader:
+    def _plan(self, plan: BatchPlan, model: torch.nn.Module) -> tuple[StepLoader, FastPath, str]:
+        """The loader, the way to run its passes, and a line on that."""
         options = task_of(self.cfg).train_loader(self.cfg)
         workers = count_workers(options.get("num_workers", 0), plan.passes, self.device)
         with building("train_dataloader"), muted():
@@ -122,15 +130,29 @@ class Trainer(Runner):
         def loader_for(plan: BatchPlan) -> StepLoader:
             return StepLoader(source, plan, self.rank, self.seed, self.first_step, self.device)
 
-        if recipe_total(self.cfg) is None or not isinstance(loader_for(plan).order, SharedOrder):
-            return loader_for(plan)
-        if self.resumed and (earlier := self.resumed.plan_for(plan, options.get("batch_size"))):
-            return loader_for(earlier)
-        # Segmentation recipes normalise over the whole batch, and their crops take a known amount of memory.
-        if plan.passes > 1 and task_of(self.cfg).whole_batch_norm and self.device.type == "cuda":
-            with closing(loader_for(plan).take(1)) as steps:
-                plan = plan.enlarged(batches_that_fit(step, next(steps)[0]))
-        return loader_for(plan)
+        config, plans = self.cfg, [plan]
+        if recipe_total(config) and isinstance(loader_for(plan).order, SharedOrder):
+            if self.resumed and (earlier := self.resumed.plan_for(plan, options.get("batch_size"))):
+                plans = [earlier]
+            elif self.device.type == "cuda" and task_of(config).whole_batch_norm(config):
+                plans = plan.enlargements()
+        if self.device.type != "cuda":
+            return loader_for(plans[0]), FastPath.forced(self.compilation), ""
+        state = TrainState.at(self.first_step, config.train_cfg, len(loader_for(plans[0])))
+        steps = state.max_iters - state.iter
+        plan, path, in_use = plan_passes(
+            plan, plans, lambda each: self._workload(model, loader_for(each)), steps, self.compilation
+        )
+        return loader_for(plan), path, in_use
+
+    def _workload(self, model: torch.nn.Module, loader: StepLoader) -> Workload:
+        def load() -> list[Any]:
+            # Enough to meet the largest images.
+            steps = ceil(max(2, SURVEYED_IMAGES / loader.plan.size) / loader.plan.passes)
+            return [batch.data for passes in loader.take(steps) for batch in passes]
+
+        settings = repr((self.cfg.model, self.cfg.train_dataloader.dataset, loader.plan.size))
+        return Workload(model, training_loss, load, self.precision, True, not self.fixed_size, settings)
 
     def _score(self, model: torch.nn.Module, weights: State) -> dict[str, float]:
         """Without hooks, which would put a weight average in their place."""
@@ -158,10 +180,16 @@ class Trainer(Runner):
         self.call_hook("before_save_checkpoint", checkpoint=checkpoint)
         return checkpoint
 
-    def _announce(self, plan: BatchPlan) -> None:
+    def _announce(self, plan: BatchPlan, in_use: str) -> None:
         recipe = recipe_total(self.cfg)
         why = ", as in the recipe" if recipe == plan.total else ""
         say(f"Training on {self.device} in {self.precision}, seed {self.seed}: {plan}{why}.")
+        learns_norms = any(isinstance(part, _BatchNorm) and part.training for part in self.model.modules())
+        if plan.passes > 1 and learns_norms and task_of(self.cfg).whole_batch_norm(self.cfg):
+            seen = plan.size * plan.processes
+            say(f"BatchNorm sees {seen} of them at a time, where the recipe's sees all {plan.total}.")
+        if in_use:
+            say(in_use)
         if recipe not in (None, plan.total):
             warn(f"The recipe has {recipe} images a step. --auto-scale-lr adapts its learning rate instead.")
         say(f"The log is {self.logger.log_file}")

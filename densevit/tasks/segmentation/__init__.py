@@ -22,7 +22,6 @@ class SegmentationTask(Task):
     name = "segmentation"
     recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01))  # AdamW as in the Swin and MPViT papers
     metric = "mIoU"
-    whole_batch_norm = True
     without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_mask_folders)
     check = staticmethod(check_masks)
@@ -31,6 +30,9 @@ class SegmentationTask(Task):
 
     def varying_sizes(self, training: bool) -> bool:
         return not training
+
+    def whole_batch_norm(self, config: Config) -> bool:
+        return True
 
     def usual_size(self, config: Config) -> Size:
         height, width = config.model.get("data_preprocessor", {}).get("size") or (512, 512)
