@@ -55,7 +55,8 @@ def build_kernels_through_inductor():
             print(f"BUILT {operation} {name}")
             return unbuilt(self, name, source, *args, **kwargs)
 
-        with mock.patch.object(AsyncCompile, "triton", build):
+        driver = mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu")
+        with mock.patch.object(AsyncCompile, "triton", build), driver:
             for operation in KERNELS:
                 function, inputs = KERNELS[operation](True, torch.device("cuda"))
                 with torch.autocast("cuda", torch.bfloat16):
