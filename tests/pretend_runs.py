@@ -9,6 +9,7 @@ import torch
 import densevit
 from densevit.engine.acceleration import child, prover
 from densevit.ops import backend
+from densevit.ops.upload import upload
 
 
 def whole_life(work, *configs):
@@ -56,7 +57,9 @@ def build_kernels_through_inductor():
             return unbuilt(self, name, source, *args, **kwargs)
 
         driver = mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu")
-        with mock.patch.object(AsyncCompile, "triton", build), driver:
+        # A tensor that is made from numbers while tracing would want a real card.
+        uploads = mock.patch("densevit.ops.roi_align.upload", torch.compiler.disable(upload))
+        with mock.patch.object(AsyncCompile, "triton", build), driver, uploads:
             for operation in KERNELS:
                 function, inputs = KERNELS[operation](True, torch.device("cuda"))
                 with torch.autocast("cuda", torch.bfloat16):

@@ -23,6 +23,10 @@ def factorized_attention(qkv: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         return kernels.factorized_attention(qkv, kernel, bias)
     q, k, v = qkv.unbind(4)
     position = depthwise(v.flatten(3), kernel, bias).view(v.shape)
+    if backend.is_plain():
+        weights = k.flatten(1, 2).softmax(1).to(v.dtype)
+        context = torch.einsum("bnphk,bnphv->bphkv", weights, v.flatten(1, 2))
+        return torch.einsum("byxphk,bphkv->byxphv", q, context) * q.shape[-1] ** -0.5 + q * position
     # Tokens go last for the softmax, where its kernels are fast: [B, paths, heads, d, N].
     weights = k.flatten(1, 2).movedim(1, -1).softmax(-1, dtype=k.dtype)
     context = weights @ v.flatten(1, 2).movedim(1, -2) * q.shape[-1] ** -0.5

@@ -1,16 +1,18 @@
 """The fast torch paths of MPViT's and UperNet's operations, beside their definitions."""
 
+from itertools import product
 from unittest import mock
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_checks import assert_matches_definition
+from kernel_checks import assert_matches_definition, outputs_and_gradients
 from torch.nn import functional as F
 
 from densevit.ops import backend
 from densevit.ops.convolutions import conv3x3, depthwise
 from densevit.ops.cpu import winograd
+from densevit.ops.factorized_attention import factorized_attention
 from densevit.ops.linear import grouped_linear, linear
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
@@ -73,6 +75,31 @@ def test_linears(size, groups):
 def test_grouped_linear_as_on_a_gpu(size, groups, outputs):
     inputs = leaf(2, *size, groups, 6), leaf(groups * outputs, 6), leaf(groups * outputs)
     assert_matches_definition(grouped_linear, *inputs, name="auto")
+
+
+def attention_by_the_paper(qkv, kernel, bias):
+    """CoaT's formula for one image, path and head at a time, with no convolution."""
+    batch, height, width, paths, _, heads, d = qkv.shape
+    side = kernel.shape[-1]
+    kernel, bias, results = kernel.view(paths, heads, d, side, side), bias.view(paths, heads, d), []
+    for image, path, head in product(range(batch), range(paths), range(heads)):
+        q, k, v = qkv[image, :, :, path, :, head].flatten(0, 1).unbind(1)
+        padded = F.pad(v.view(height, width, d), (0, 0, *[side // 2] * 4))
+        position = bias[path, head] + sum(
+            kernel[path, head, :, y, x] * padded[y : y + height, x : x + width].flatten(0, 1)
+            for y, x in product(range(side), repeat=2)
+        )
+        results.append(q / d**0.5 @ ((k.exp() / k.exp().sum(0)).T @ v) + q * position)
+    return torch.stack(results).view(batch, paths, heads, height, width, d).permute(0, 3, 4, 1, 2, 5)
+
+
+@given(st.tuples(*[st.integers(1, 6)] * 2), st.integers(1, 2), st.integers(1, 5), st.sampled_from([3, 5]))
+def test_factorized_attention(size, paths, d, side):
+    shapes = (2, *size, paths, 3, 2, d), (paths * 2 * d, 1, side, side), (paths * 2 * d,)
+    inputs = [leaf(*shape).double() for shape in shapes]
+    expected = outputs_and_gradients("plain", attention_by_the_paper, inputs)
+    for name in ("plain", "torch"):
+        torch.testing.assert_close(outputs_and_gradients(name, factorized_attention, inputs), expected)
 
 
 @given(small, small)
