@@ -19,7 +19,6 @@ def run(args: Namespace) -> None:
 
     from densevit.doctor.cures import installed_versions, problems, providers
     from densevit.doctor.probes import probe
-    from densevit.engine.acceleration.verdicts import describe_kept, folder
 
     def show(name: str, text: str) -> None:
         print(f"{name:<23} {text}", flush=True)
@@ -33,9 +32,6 @@ def run(args: Namespace) -> None:
     outcome = probe()
     for name, fact in outcome.facts.items():
         show(name, fact)
-
-    tried = "".join(f"\n  {line}" for line in describe_kept())
-    show("fast paths", f"kept in {folder()}; delete that to try again{tried}" if tried else "none tried yet")
 
     requirements = metadata.requires("densevit") if "densevit" in versions else None
     found = problems(versions, requirements or [], outcome)

@@ -49,6 +49,13 @@ def _mmcv_ops() -> str:
     return f"supplied by densevit: {', '.join(names)}"
 
 
+def _fast_paths() -> str:
+    from densevit.engine.acceleration.verdicts import describe_kept, folder
+
+    tried = "".join(f"\n  {line}" for line in describe_kept())
+    return f"verdicts are kept in {folder()}; delete that to try again{tried}" if tried else "none tried yet"
+
+
 PROBES: dict[str, Callable[[], object]] = {
     "torch": lambda: import_module("torch"),
     "device": _device,
@@ -59,6 +66,7 @@ PROBES: dict[str, Callable[[], object]] = {
     "mmcv ops": _mmcv_ops,
     "mmdet": lambda: import_module("mmdet.models"),
     "mmseg": lambda: import_module("mmseg.models"),
+    "fast paths": _fast_paths,
 }
 
 

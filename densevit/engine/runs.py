@@ -100,7 +100,8 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train_dataloader.batch_size, which keeps the total batch, "
-                "or set model.backbone.with_cp=True."
+                "or set model.backbone.with_cp=True. If the log shows larger passes than batch_size, give "
+                "their number in optim_wrapper.accumulative_counts."
             ) from error
         except SystemExit as stop:  # the loop has saved; SIGTERM goes on to end the process, as it asked
             if stop.code == 128 + signal.SIGINT:

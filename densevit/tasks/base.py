@@ -45,6 +45,7 @@ class Task(ABC):
     metric: str  # how the name of its main score ends
     points = 1  # what turns that score into a percentage
     dense = True  # the model reads the backbone's maps, and its pipelines give BGR, as the hosts' do
+    without_classes: tuple[str, ...] = ()  # the host's models that predict something else
     records = Records
     # Takes a function that predicts an image, the pixels, a window's side and the overlap.
     in_windows: Callable[[Callable[[np.ndarray], Any], np.ndarray, int, int], Result] | None = None

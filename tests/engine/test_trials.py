@@ -10,8 +10,8 @@ import toy_kernels
 from tiny_runs import first_batches
 from torch._dynamo.backends.debugging import aot_eager
 
-from densevit import cli
 from densevit.configure.loading import load_config
+from densevit.doctor.probes import PROBES
 from densevit.engine.acceleration import compiled_trial, isolation, prediction, prover, sizing
 from densevit.engine.acceleration.compiled_trial import try_compiled
 from densevit.engine.acceleration.prover import Prover
@@ -36,7 +36,7 @@ def toy(*names, settings=""):
     return Workload(toy_kernels.Toy(*names), toy_kernels.loss, lambda: [batch], "fp32", True, False, settings)
 
 
-def test_only_a_kernel_that_agrees_and_wins_is_used(monkeypatch, capsys):
+def test_only_a_kernel_that_agrees_and_wins_is_used(monkeypatch):
     work = toy("crashing", "right", "slow", "wrong", "wrong_gradient")
     before, state = deepcopy(work.model.state_dict()), torch.get_rng_state()
     first = Prover(work)
@@ -55,10 +55,7 @@ def test_only_a_kernel_that_agrees_and_wins_is_used(monkeypatch, capsys):
     assert path == FastPath(("right",)) and again.describe(path) == first.describe(path)
     assert again.describe(path).startswith("Training runs with Triton kernels for right. Not used: crashing")
 
-    monkeypatch.setattr("densevit.doctor.cures.problems", lambda *_: [])
-    monkeypatch.setattr("densevit.doctor.probes.probe", lambda: type("Outcome", (), dict(facts={})))
-    cli.main(["doctor"])
-    printed = capsys.readouterr().out
+    printed = PROBES["fast paths"]()
     assert "right: agrees, and is" in printed and "crashing: crashed" in printed
 
 
