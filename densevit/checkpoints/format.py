@@ -6,6 +6,7 @@ data, so `torch.load(path, weights_only=True)` opens the file.
     state_dict    the model's tensors
     optimizer     the optimiser's state by parameter name; absent from best.pth
     loss_scaler   the state of fp16's loss scale; absent from best.pth
+    projectors    only while a teacher is used, which meta's distilled_from records; absent from best.pth
     meta          format_version, densevit_version, cfg (the config's text), dataset_meta (with `classes`),
                   normalisation, seed, iter (optimiser steps done), epoch, how the batch was made up, and
                   fingerprints of the data

@@ -16,7 +16,6 @@ from densevit.models.backbones.base import Backbone
 # A teacher's patch stands for this many pixels a side, unless that gives too few or too many patches.
 STRIDE = 16
 FEWEST_PATCHES, MOST_PATCHES = 12 * 12, 32 * 32
-TEMPERATURE = 0.1
 
 
 def teacher_grid(height: int, width: int) -> tuple[int, int]:

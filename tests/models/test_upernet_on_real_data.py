@@ -48,7 +48,8 @@ def test_headline_loss_curve_follows_the_one_from_mmsegs_heads(shared):
     assert curves[0][-1] < curves[0][0]
 
 
-def test_mpvit_tiny_learns_camvid_from_scratch(shared, tmp_path):
+def camvid_config(shared, steps):
+    """MPViT-T under narrow heads, from random weights, on four 192x192 crops a step."""
     root = shared / "data" / "camvid"
     load = [dict(type="densevit.LoadImage"), dict(type="densevit.LoadMask")]
     augment = [dict(type="RandomCrop", crop_size=(192, 192)), dict(type="RandomFlip", prob=0.5)]
@@ -74,12 +75,21 @@ def test_mpvit_tiny_learns_camvid_from_scratch(shared, tmp_path):
         "optim_wrapper.optimizer.lr": 2e-3,
         "param_scheduler": [
             dict(type="LinearLR", start_factor=1 / 30, by_epoch=False, end=30),
-            dict(type="PolyLR", power=1.0, by_epoch=False, begin=30, end=500),
+            dict(type="PolyLR", power=1.0, by_epoch=False, begin=30, end=steps),
         ],
-        "train_cfg": dict(max_iters=500, val_interval=500),
+        "train_cfg": dict(max_iters=steps, val_interval=steps),
         "auto_scale_lr.base_batch_size": 4,
         "randomness": dict(seed=0),
     }
-    write_config(load_config("mpvit_upernet_ade20k", recipe), tmp_path / "camvid.py")
-    main(["train", str(tmp_path / "camvid.py"), "--work-dir", str(tmp_path)])
-    assert json.loads((tmp_path / "history.json").read_text())["val"][-1]["mIoU"] >= 21
+    return load_config("mpvit_upernet_ade20k", recipe)
+
+
+def final_miou(config, work, *flags):
+    work.mkdir(exist_ok=True)
+    write_config(config, work / "camvid.py")
+    main(["train", str(work / "camvid.py"), "--work-dir", str(work), *flags])
+    return json.loads((work / "history.json").read_text())["val"][-1]["mIoU"]
+
+
+def test_mpvit_tiny_learns_camvid_from_scratch(shared, tmp_path):
+    assert final_miou(camvid_config(shared, 500), tmp_path) >= 21
