@@ -51,6 +51,27 @@ def test_set_of(config: Config | dict[str, Any]) -> dict[str, Any]:
     return next(iter(datasets_in(config.get("test_dataloader") or config.get("val_dataloader"))), {})
 
 
+def type_name(part: dict[str, Any]) -> str:
+    """Without its scope."""
+    return str(part.get("type", "")).rpartition(".")[2]
+
+
+def steps_for_testing(config: Config) -> list[dict[str, Any]]:
+    """Those of validation, testing and test-time augmentation, inner ones too."""
+    sets = [each for split in ("val", "test") for each in datasets_in(config.get(f"{split}_dataloader"))]
+    return list(dicts_in([*(each.get("pipeline") for each in sets), config.get("tta_pipeline")]))
+
+
+def image_loaders(config: Any) -> list[dict[str, Any]]:
+    """Each `densevit.LoadImage` step, anywhere in a config."""
+    return [part for part in dicts_in(list(config.values())) if part.get("type") == "densevit.LoadImage"]
+
+
+def image_kind_of(config: Config | dict[str, Any]) -> dict[str, Any] | None:
+    """The `image_kind` by which prediction reads images."""
+    return next((step.get("kind") for step in image_loaders(test_set_of(config))), None)
+
+
 def replace_steps(config: Config, **types: str) -> None:
     """Puts our step, which takes no options, in place of each of the hosts' in every pipeline."""
     for step in dicts_in(list(config.values())):

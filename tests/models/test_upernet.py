@@ -91,7 +91,7 @@ def test_heads_equal_mmsegs_at_any_size(height, width, align_corners, kind):
         dict(norm_cfg=None, act_cfg=dict(type="GELU"), pool_scales=(2, 5)),
         dict(conv_cfg=dict(type="ConvWS")),
         dict(loss_decode=dict(CROSS_ENTROPY, avg_non_ignore=True, loss_weight=0.4)),
-        dict(loss_decode=[CROSS_ENTROPY, CROSS_ENTROPY, dict(type="DiceLoss", loss_weight=3.0)]),
+        dict(loss_decode=[CROSS_ENTROPY, CROSS_ENTROPY, dict(type="densevit.DiceLoss", loss_weight=3.0)]),
         dict(loss_decode=dict(type="LovaszLoss", per_image=True)),
         dict(loss_decode=dict(CROSS_ENTROPY, use_sigmoid=True)),
         dict(sampler=dict(type="OHEMPixelSampler", thresh=0.2, min_kept=100)),

@@ -10,6 +10,7 @@ from mmcv.transforms.utils import cache_randomness
 from mmengine.structures import PixelData
 from mmseg.datasets import transforms
 
+from densevit.data.augmentation.padding import padding_of
 from densevit.data.masks import split_runs
 from densevit.registry import TRANSFORMS
 
@@ -70,20 +71,20 @@ class RandomFlip(transforms.RandomFlip):
 
 @TRANSFORMS.register_module()
 class PhotoMetricDistortion(transforms.PhotoMetricDistortion):
-    """Computes each change for the 256 levels, and looks the pixels up."""
+    """Looks each change up in a table of the 256 levels. Only three bands have a hue and a saturation."""
 
     def convert(self, img: np.ndarray, alpha: float = 1, beta: float = 0) -> np.ndarray:
         stock = super().convert
         return _map_levels(img, lambda levels: stock(levels, alpha, beta))
 
     def saturation(self, img: np.ndarray) -> np.ndarray:
-        if not np.random.randint(2):
+        if img.shape[2:] != (3,) or not np.random.randint(2):
             return img
         stock, factor = super().convert, np.random.uniform(self.saturation_lower, self.saturation_upper)
         return _map_in_hsv(img, _SATURATION, lambda levels: stock(levels, factor))
 
     def hue(self, img: np.ndarray) -> np.ndarray:
-        if not np.random.randint(2):
+        if img.shape[2:] != (3,) or not np.random.randint(2):
             return img
         turn = np.random.randint(-self.hue_delta, self.hue_delta)
         return _map_in_hsv(img, _HUE, lambda levels: ((levels.astype(int) + turn) % 180).astype(np.uint8))
@@ -122,6 +123,8 @@ class PackSegInputs(transforms.PackSegInputs):
         if narrow:
             del rest["gt_seg_map"]
         packed = super().transform(rest)
+        if "picture" in results:
+            packed["data_samples"].set_metainfo(dict(img_padding_size=padding_of(results)))
         if narrow:
             packed["data_samples"].gt_sem_seg = PixelData(data=_channels_first(labels))
         return packed if image is None else dict(inputs=_channels_first(image), **packed)

@@ -1,7 +1,9 @@
 """When a run saves, and which checkpoint is its best. Reads the config's `default_hooks.checkpoint`."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +76,17 @@ class Saver:
             return
         for number, wanted in enumerate(self.metrics):
             metric = _find_metric(wanted, scores)
+            if not _is_score(metric, scores[metric]):
+                warn(
+                    f"The validation data gives no {metric}, so no checkpoint is the best. Check its labels."
+                )
+                continue
             rule = self.rules[number % len(self.rules)] or ("less" if "loss" in metric else "greater")
             sign = 1 if rule == "greater" else -1
             path = self.folder.path / (f"best_{metric.replace('/', '_')}.pth" if number else "best.pth")
             # The file itself is the record: a resumed run may repeat steps that came after its checkpoint.
             record = read_checkpoint(path)["meta"].get("scores", {}).get(metric) if path.exists() else None
-            if record is None or sign * scores[metric] > sign * record:
+            if record is None or not _is_score(metric, record) or sign * scores[metric] > sign * record:
                 checkpoint = self.snapshot(False)
                 checkpoint["meta"]["scores"] = scores
                 write_checkpoint(checkpoint, path)
@@ -106,6 +113,11 @@ def _find_metric(wanted: str, scores: Mapping[str, float]) -> str:
     if wanted != "auto":
         raise unknown_name("metric in save_best", wanted, scores)
     return next(iter(scores))
+
+
+def _is_score(metric: str, value: float) -> bool:
+    """COCO's protocol gives -1, and mmseg's NaN, where there is nothing to score."""
+    return isfinite(value) and not (value == -1 and re.search("A[PR]", metric))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """UperNet's heads (Xiao et al., arXiv 1807.10221), with mmseg's arguments, keys and results."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmcv.cnn import ConvModule
@@ -15,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from densevit.layers.recompute import recompute
 from densevit.layers.sync_batch_norm import SyncBatchNorm
 from densevit.models.segmentation.losses import pixel_losses
+from densevit.models.segmentation.region_losses import mended_losses
 from densevit.ops.convolutions import conv3x3
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
@@ -25,6 +27,11 @@ class CoarseLossHead(BaseDecodeHead):
     """A head whose cross-entropy never holds full-size logits."""
 
     compiled_methods = ("forward", "pixel_losses")
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if "loss_decode" in options:
+            options["loss_decode"] = mended_losses(options["loss_decode"])
+        super().__init__(*args, **options)
 
     def cls_seg(self, features: Tensor) -> Tensor:
         if self.dropout is None or not self.dropout.training:

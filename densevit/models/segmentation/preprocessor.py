@@ -32,10 +32,11 @@ class SegDataPreProcessor(data_preprocessor.SegDataPreProcessor):
         size = _padded_size(sizes, rule.get("size"), rule.get("size_divisor"))
         images = self._images(data["inputs"], sizes, size)
         for sample, own in zip(samples or (), sizes, strict=False):
-            padding = (0, size[1] - own[1], 0, size[0] - own[0])
+            padding: Size = (0, size[1] - own[1], 0, size[0] - own[0])
             if training:
                 sample.set_metainfo(dict(img_shape=own, pad_shape=None, padding_size=padding))
-            elif rule:
+            elif rule:  # on top of any by the pipeline
+                padding = tuple(np.add(padding, sample.get("img_padding_size", 0)).tolist())
                 sample.set_metainfo(dict(img_padding_size=padding, pad_shape=images.shape[2:]))
         if training:
             for name in ("gt_sem_seg", "gt_edge_map", "gt_depth_map"):

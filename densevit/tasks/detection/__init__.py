@@ -10,6 +10,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from torch import Tensor
 
 from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.configure.parts import steps_for_testing, type_name
 from densevit.errors import UserError
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_coco_files
@@ -22,6 +23,8 @@ OBJECTS = 7  # COCO's mean per image
 # Detectors give every mask at the image's size. Above this many pixels they are asked for smaller ones,
 # which still have more detail than the model's input.
 MASK_PIXELS = 1920 * 1200
+# They resize their whole input's masks to the image.
+_STRETCH_MASKS = ("SOLO", "SOLOv2", "CondInst", "BoxInst", "YOLACT", "MaskFormer", "Mask2Former")
 
 
 class DetectionTask(Task):
@@ -69,6 +72,14 @@ class DetectionTask(Task):
                 corners = np.asarray(objects.bboxes[index].numpy()).reshape(4)
                 overlay.frame(corners * zoom, naming.classes[label] + suffix, naming.palette[label])
 
+    def mend(self, config: Config) -> None:
+        pads = "Pad" in map(type_name, steps_for_testing(config))
+        if pads and (name := type_name(config.get("model") or {})) in _STRETCH_MASKS:
+            raise UserError(
+                f"{name} would squeeze the test pipeline's padding into its masks. Remove Pad, and set "
+                "model.data_preprocessor.pad_size_divisor."
+            )
+
     def set_tta(self, config: Config) -> None:
         """A config that has no augmentations gets flips."""
         if "tta_pipeline" not in config:
@@ -76,10 +87,17 @@ class DetectionTask(Task):
             if "meta_keys" in pack:
                 pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
             flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
-            config.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, [pack]])]
+            at = [*map(type_name, loading), "Pad"].index("Pad")
+            rest = [[step] for step in (*loading[at:], pack)]
+            config.tta_pipeline = [*loading[:at], dict(type="TestTimeAug", transforms=[flips, *rest])]
             caps = [metric.get("max_detections", 100) for metric in dicts_in(config.get("test_evaluator"))]
             merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=max(caps, default=100))
             config.setdefault("tta_model", dict(type="DetTTAModel", tta_cfg=merging))
+        names = [*map(type_name, dicts_in(config.tta_pipeline)), "Pad"]
+        if "RandomFlip" in names[names.index("Pad") :]:
+            raise UserError(
+                "tta_pipeline flips a padded image, which shifts its boxes. Put Pad after the flip."
+            )
         if config.get("tta_model", {}).get("type") == "DetTTAModel" and predicts_masks(config.model):
             raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
         super().set_tta(config)
