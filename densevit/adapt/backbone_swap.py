@@ -53,6 +53,8 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
         raise Incompatible("its model has no `backbone` with a `type`")
     old = model["backbone"]
     new: Part = dict(type=f"densevit.{type(backbone).__name__}", arch=backbone.arch)
+    if old.get("in_channels", 3) != 3:
+        new["in_channels"] = old["in_channels"]
     changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
     if task_of(config).dense:
         changes += _connect(config, model, new, backbone)
@@ -111,8 +113,6 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
         raise Incompatible(
             f"it needs dilated strides (dilations={old['dilations']}), which transformers lack"
         )
-    if old.get("in_channels", 3) != 3:
-        raise Incompatible(f"its images have {old['in_channels']} channels, and our backbones read RGB")
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_weightless(type(old)(plain), scope)
@@ -192,7 +192,7 @@ def _set_weights(config: Config, model: Part, new: Part, backbone: Backbone) -> 
     else:
         new["init_cfg"] = dict(type="Pretrained", checkpoint="imagenet")
         changes.append(f"It starts from the ImageNet weights {weights.source}.")
-    return changes + _normalise(config, weights)
+    return changes if "in_channels" in new else changes + _normalise(config, weights)
 
 
 def _normalise(config: Config, weights: Weights) -> list[str]:

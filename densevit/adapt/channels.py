@@ -8,6 +8,7 @@ from mmengine import Config
 from torch import Tensor, nn
 
 from densevit.adapt.probing import SIDE, build_weightless
+from densevit.checkpoints.bands import bands_of
 from densevit.errors import UserError
 from densevit.ops import backend
 
@@ -20,7 +21,7 @@ def check_channels(config: Config) -> None:
             if isinstance(layer, nn.Conv2d):
                 layer.register_forward_pre_hook(partial(_check, name))
         with backend.using("plain"), torch.no_grad():
-            maps = model.extract_feat(torch.empty(1, 3, SIDE, SIDE, device="meta"))
+            maps = model.extract_feat(torch.empty(1, bands_of(model), SIDE, SIDE, device="meta"))
             for name, head in model.named_children():
                 if name.endswith("_head"):
                     head(maps)

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from densevit.adapt.checks import survey_config
+from densevit.adapt.for_images import adapt_to_images
 from densevit.adapt.schedule import adapt_schedule
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_counts, import_densevit
@@ -52,6 +53,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
+    adapt_to_images(config, splits, changes)
     task.adapt_to_labels(config, splits, changes)
     adapt_schedule(config, len(splits[0].survey.samples), changes)
     return changes

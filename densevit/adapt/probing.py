@@ -9,6 +9,8 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from densevit.checkpoints.bands import bands_of
+
 SIDE = 512
 
 
@@ -43,7 +45,7 @@ def output_levels(part: nn.Module, inputs: Sequence[Level] | None = None, side: 
     """What a weightless backbone gives for an image, or a neck for maps of these levels."""
     blanks = [
         torch.empty(1, channels, side // stride, side // stride, device="meta")
-        for channels, stride in inputs or [Level(3, 1)]
+        for channels, stride in inputs or [Level(bands_of(part), 1)]
     ]
     part.eval()
     with torch.no_grad():

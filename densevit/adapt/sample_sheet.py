@@ -8,6 +8,7 @@ from mmengine import Config
 from PIL import Image, ImageOps
 
 from densevit.data.captions import caption
+from densevit.data.image_kind import as_picture
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
 from densevit.tasks.base import Split, Task
@@ -33,8 +34,9 @@ def draw_samples(config: Config, split: Split) -> Image.Image:
 
 
 def _draw(task: Task, packed: dict[str, Any], naming: Naming) -> Image.Image:
-    pixels = packed["inputs"].flip(0) if task.dense else packed["inputs"]
-    image = Image.fromarray(pixels.permute(1, 2, 0).clamp(0, 255).byte().numpy())
+    pixels = packed["inputs"].permute(1, 2, 0).clamp(0, 255).byte().numpy()
+    is_rgb = not task.dense and pixels.shape[2] == 3
+    image = Image.fromarray(pixels if is_rgb else as_picture(pixels)[..., ::-1])
     small = ImageOps.contain(image, (_SIDE, _SIDE))
     overlay = Overlay(np.array(small))
     overlay.write(Path(packed["data_samples"].img_path).name, 0, small.height, (255, 255, 255))

@@ -82,9 +82,11 @@ def _configured(file: ModelFile, config: Config) -> tuple[Any, Any]:
     for part in ("dataloader", "evaluator"):
         config[f"test_{part}"] = config.get(f"test_{part}") or config.get(f"val_{part}")
     require_parts(config, "test_dataloader")
+    trained = load_trained(config, file)
+    for loader in ("train_dataloader", "test_dataloader"):  # the file may read its images in another way
+        config[loader] = trained.config.get(loader)
     check_config(config, ["test"])
     test_set = build_dataset(config, config.test_dataloader.dataset)
-    trained = load_trained(config, file)
     check_classes(trained.meta, file, test_set.metainfo.get("classes"))
     return trained.model, test_set
 

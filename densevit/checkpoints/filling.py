@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from densevit.checkpoints.bands import spread_colours
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
 from densevit.console import say
@@ -95,7 +96,8 @@ def under(state: State, prefix: str) -> State:
 def load_backbone(backbone: nn.Module, source: Source, checkpoint: Checkpoint | None = None) -> None:
     """Fills a backbone from a file that holds it under any prefix, such as a classifier or a detector."""
     state = weights_in(checkpoint or read_checkpoint(source))
-    matches = [match_state(backbone, under(state, prefix)) for prefix in _backbone_prefixes(backbone, state)]
+    prefixes, state = _backbone_prefixes(backbone, state), spread_colours(backbone, state)
+    matches = [match_state(backbone, under(state, prefix)) for prefix in prefixes]
     result = max(matches, key=lambda candidate: (len(candidate.matched), len(candidate.mismatched)))
     name = type(backbone).__name__
     if fault := result.fault():
@@ -122,7 +124,7 @@ def load_start(model: nn.Module, source: Source, checkpoint: Checkpoint | None =
     """Starts training from a file: a whole model, perhaps for other classes, or else its backbone alone."""
     checkpoint = checkpoint or read_checkpoint(source)
     adopt_normalisation(model, source, checkpoint)
-    result = match_state(model, weights_in(checkpoint))
+    result = match_state(model, spread_colours(model, weights_in(checkpoint)))
     # Class layers, and no others, differ only in their number of outputs.
     class_layers = [
         key

@@ -8,6 +8,7 @@ import torch
 from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
+from densevit.checkpoints.bands import bands_of
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import meta_of, repository_file, stored_config
 from densevit.console import say
@@ -20,7 +21,8 @@ _NONE = dict(mean=[0.0] * 3, std=[1.0] * 3)
 
 def normalisation_of(model: nn.Module) -> Normalisation | None:
     """What a checkpoint keeps as `meta["normalisation"]`."""
-    return next((_read(part) for part in _preprocessors(model) if hasattr(part, "mean")), None)
+    found = next((_read(part) for part in _preprocessors(model) if hasattr(part, "mean")), None)
+    return {key: found[key] for key in _NONE} if found and bands_of(model) != 3 else found
 
 
 def adopt_normalisation(model: nn.Module, source: Source, checkpoint: Mapping[str, Any]) -> None:
@@ -33,7 +35,9 @@ def set_normalisation(model: nn.Module, source: Source, stated: Normalisation) -
     """Refuses a model that is given the other channel order, or does not normalise."""
     for preprocessor in _preprocessors(model):
         own, wanted = _read(preprocessor), _as_tensor(stated, source)
-        if own.get("bgr", False) != bool(stated.get("bgr")):
+        if bands_of(model) != 3:  # its bands have no colours, and share one mean and one deviation
+            wanted = wanted.mean(1, keepdim=True)
+        elif own.get("bgr", False) != bool(stated.get("bgr")):
             order = "BGR" if stated.get("bgr") else "RGB"
             raise UserError(
                 f"{source} was trained on {order} pixels, and this model is given the other order. Set "
@@ -46,7 +50,7 @@ def set_normalisation(model: nn.Module, source: Source, stated: Normalisation) -
                     f"{source} was trained on normalised pixels, and this model does not normalise. Give "
                     f"model.data_preprocessor mean={mean} and std={std}."
                 )
-            preprocessor.mean, preprocessor.std = wanted.view(2, 3, 1, 1).to(preprocessor.mean.device)
+            preprocessor.mean, preprocessor.std = wanted.view(2, -1, 1, 1).to(preprocessor.mean.device)
             say(f"Normalising by mean {mean} and std {std}, as {source} expects.")
 
 
@@ -91,7 +95,7 @@ def _as_tensor(stated: Any, source: Source) -> torch.Tensor:
 
 
 def _preprocessors(model: nn.Module) -> Iterator[Any]:
-    """The innermost ones that take colour images."""
+    """The innermost ones that take colour images, or treat all bands alike."""
     for module in model.modules():
         is_inner = not hasattr(module, "data_preprocessor") and type(module) is not BaseDataPreprocessor
         if isinstance(module, BaseDataPreprocessor) and is_inner and len(_read(module)["mean"]) == 3:

@@ -9,16 +9,16 @@ from typing import Any
 from densevit.configure.keys import TOP_LEVEL, nearest
 from densevit.configure.merging import ABSENT, Location, difference, dotted, find, in_turn, merged, nested
 from densevit.configure.overrides import SPLITS, datasets_in, move_data
-from densevit.configure.parts import class_counts
+from densevit.configure.parts import class_counts, image_loaders
 from densevit.errors import UserError, unknown_name
 
 Values = dict[str, Any]
 
 _TWINS = {"val_dataloader": "test_dataloader", "val_evaluator": "test_evaluator"}
 # These take effect even in a config that has no such variable.
-KNOWN = ("data_root", "metainfo", "num_classes")
+KNOWN = ("data_root", "metainfo", "num_classes", "image_kind")
 # Using one of these in one place does not leave the other places to the old value.
-_EVERYWHERE = ("data_root", "metainfo", "crop_size")
+_EVERYWHERE = ("data_root", "metainfo", "crop_size", "image_kind")
 # Whoever sets one of these means it to take effect. Any other name may be a helper, or for a custom hook.
 _SETTINGS = (
     *("crop_size", "train_pipeline", "val_pipeline", "test_pipeline", "classes", "backend_args", "norm_cfg"),
@@ -67,6 +67,8 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
     if name == "metainfo":
         loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
         places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
+    elif name == "image_kind":
+        places = [(step, "kind") for step in image_loaders(values)]
     elif name == "num_classes" and not copies:
         places = [(part, key) for part, key, _ in class_counts(values)]
     elif any(at[0] in TOP_LEVEL for at in copies):

@@ -9,6 +9,8 @@ from mmengine.dataset import BaseDataset
 
 from densevit.data.cache import inspect_files
 from densevit.data.findings import Findings
+from densevit.data.image_checks import check_images
+from densevit.data.image_kind import PICTURE, Profile
 from densevit.data.images import Inspected, inspect_image
 from densevit.data.palette import make_palette
 from densevit.data.text import composed
@@ -49,6 +51,7 @@ class CheckedDataset(BaseDataset):
         **kwargs: Any,
     ) -> None:
         self.holdout = holdout
+        self.profiles: dict[str, Profile] = {}  # by path, of the images that were inspected
         self.skip_missing = skip_missing
         self.has_own_classes = "classes" in (metainfo or {})
         meta = self._load_metainfo(
@@ -84,18 +87,17 @@ class CheckedDataset(BaseDataset):
         self, folder: str, paths: list[str], findings: Findings
     ) -> list[Inspected | UserError]:
         facts = inspect_files("images", folder, paths, inspect_image)
-        peaks = {
-            path: fact[3]
+        found = {
+            path: Profile(*fact[3]) if fact[3] else PICTURE
             for path, fact in zip(paths, facts, strict=True)
-            if not isinstance(fact, UserError) and fact[3] is not None
+            if not isinstance(fact, UserError)
         }
-        if peaks and max(peaks.values()) < 2**12 and not self.test_mode:
-            findings.fault(
-                f"The 16-bit images reach only {max(peaks.values())} of 65535, so the model would see them "
-                "nearly black. Stretch them to the whole range, or save them with 8 bits.",
-                *peaks,
-            )
+        self.profiles |= found
+        check_images(self.pipeline.transforms, found, findings)
         return facts
+
+    def prepare_data(self, idx: int) -> Any:
+        return self.pipeline(dict(self.get_data_info(idx), is_checked=True))
 
     def report_missing(self, findings: Findings, problem: str, item: object) -> None:
         if self.skip_missing:

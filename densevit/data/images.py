@@ -1,8 +1,7 @@
-"""The one rule for reading images: as a viewer shows them, in 8-bit colour, up to a pixel limit."""
+"""The one rule for reading images: as a viewer shows them, or as the config's `image_kind` says."""
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,22 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from densevit.data.decoding import MAX_PIXELS as MAX_PIXELS
+from densevit.data.decoding import ImageSource, Raster, name_of, open_pixels
+from densevit.data.decoding import open_image as open_image
+from densevit.data.image_kind import ImageKind, Profile, as_picture, flatness, mismatch, profile_of, to_levels
+from densevit.data.value_range import shared_if_alike
 from densevit.errors import UserError
 
-MAX_PIXELS = 80_000_000
 _BAND_PIXELS = 2**20
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"})
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif"}
+)
 
-ImageSource = str | os.PathLike[str] | Image.Image
-# Upright width and height, whether EXIF turns it, and the largest value if it has 16 bits.
-Inspected = tuple[int, int, bool, int | None]
+# Upright width and height, whether EXIF turns it, its Profile's fields unless it is an ordinary picture, and
+# an upright grey thumbnail.
+Inspected = tuple[int, int, bool, tuple | None, bytes]
+THUMBNAIL = (16, 16)
 
 
 def is_clutter(name: str) -> bool:
@@ -52,85 +58,108 @@ def list_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> lis
     return [Path(path) for path in sorted(found)]
 
 
-def name_of(source: ImageSource) -> str:
-    return "The image" if isinstance(source, Image.Image) else os.fspath(source)
+def read_image(source: ImageSource, kind: ImageKind | None = None, is_checked: bool = False) -> np.ndarray:
+    """(H, W, channels) uint8, upright and on white. Three channels are BGR, as the hosts' pipelines expect.
 
-
-def check_pixels(name: str, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise UserError(
-            f"{name} is {width}x{height}, above the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
-        )
-
-
-@contextmanager
-def open_image(source: ImageSource) -> Iterator[Image.Image]:
-    """An image within the limit, not yet decoded. A failure to decode it in the block names the file."""
-    name = name_of(source)
-    try:
-        with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
-            check_pixels(name, *image.size)
-            yield image
-    except Image.DecompressionBombError:
-        raise UserError(f"{name} is above the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
-    except FileNotFoundError:
-        raise UserError(f"{name} does not exist.") from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow raises all three for damaged files
-        raise UserError(f"{name} is not a readable image ({error}). Replace or remove it.") from error
-
-
-def check_mode(name: str, image: Image.Image) -> None:
-    if image.mode in ("I", "F"):
-        raise UserError(
-            f"{name} has signed or 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits."
-        )
-
-
-def read_image(source: ImageSource) -> np.ndarray:
-    """(H, W, 3) uint8 in BGR order, which the hosts' pipelines expect.
-
-    EXIF orientation is applied, alpha is dropped, and 16 bits are cut to their upper 8.
+    An image of another kind is refused. So is one that would come out blank, unless its set `is_checked`.
     """
-    with open_image(source) as image:
-        check_mode(name_of(source), image)
-        upright = image.copy() if image is source else image  # a caller's image stays as it is
-        ImageOps.exif_transpose(upright, in_place=True)
-        upright.info.pop("transparency", None)
-        width, height = upright.size
-        pixels = np.empty((height, width, 3), np.uint8)
-        rows = max(1, _BAND_PIXELS // max(width, 1))
-        for top in range(0, height, rows):  # each conversion makes a copy, which a band keeps small
-            band = upright if rows >= height else upright.crop((0, top, width, min(top + rows, height)))
-            _write_bgr(band, pixels[top : top + rows])
-        return pixels
+    with open_pixels(source) as image:
+        if isinstance(image, Raster):
+            return read_raster(name_of(source), image, kind, is_checked)
+        pixels = _read_picture(image.copy() if image is source else image)  # a caller's stays as it is
+    return read_raster(name_of(source), Raster(pixels[..., ::-1]), kind) if kind else pixels
 
 
-def _write_bgr(image: Image.Image, out: np.ndarray) -> None:
-    if image.mode.startswith("I;16"):
-        out[:] = (np.asarray(image) >> 8)[..., None]
-    else:
-        cv2.cvtColor(
-            np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR, out
+def read_raster(name: str, raster: Raster, kind: ImageKind | None, is_checked: bool = False) -> np.ndarray:
+    profile = profile_of(raster, with_range=not is_checked)
+    if problem := mismatch(kind, profile) or flatness(kind, profile):
+        remedy = (
+            "Give it images like those that it was trained on."
+            if kind
+            else "To train on such images, write the config with `densevit init`. For a trained model, say "
+            "which values are black and white, as in --cfg-options image_kind.bands=1 "
+            "image_kind.dtype=uint16 image_kind.low=0 image_kind.high=4096."
         )
+        raise UserError(f"{name} {problem}. {remedy}")
+    return to_levels(raster, kind)
+
+
+def preview(source: ImageSource, side: int = 64) -> np.ndarray:
+    """RGB bytes, at most `side` a side, of an image of any kind, stretched to its own range."""
+    with open_pixels(source) as image:
+        if isinstance(image, Raster):
+            pixels = as_picture(_stretched(image, profile_of(image)))
+        else:
+            if image is not source:
+                image.draft(None, (side, side))
+            pixels = _read_picture(image.copy() if image is source else image)
+    small = Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+    small.thumbnail((side, side))
+    return np.asarray(small)
+
+
+def _stretched(raster: Raster, own: Profile) -> np.ndarray:
+    if not own.low:
+        return to_levels(raster, ImageKind(own.bands))
+    low, high = shared_if_alike(np.array([own.low, own.high]))
+    high = np.where(high > low, high, low + np.abs(low) + 1)
+    return to_levels(raster, ImageKind(own.bands, own.dtype, tuple(low), tuple(high)))
+
+
+def _read_picture(image: Image.Image) -> np.ndarray:
+    ImageOps.exif_transpose(image, in_place=True)
+    width, height = image.size
+    pixels = np.empty((height, width, 3), np.uint8)
+    rows = max(1, _BAND_PIXELS // max(width, 1))
+    for top in range(0, height, rows):  # each conversion makes a copy, which a band keeps small
+        band = image if rows >= height else image.crop((0, top, width, min(top + rows, height)))
+        cv2.cvtColor(np.asarray(_on_white(band)), cv2.COLOR_RGB2BGR, pixels[top : top + rows])
+    return pixels
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """In RGB."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    ink, paper = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+    paper.paste(ink, mask=ink)
+    return paper
 
 
 def inspect_image(path: str) -> Inspected:
     """The facts of an image that decodes to its end."""
-    with open_image(path) as image:
-        check_mode(path, image)
+    with open_pixels(path) as image:
+        if isinstance(image, Raster):
+            (height, width, _), profile = image.values.shape, profile_of(image)
+            is_ordinary = profile.dtype == "uint8" and profile.shown == profile.bands and not profile.alpha
+            grid = image.values[:: height // 256 + 1, :: width // 256 + 1]
+            grey = _stretched(image._replace(values=grid), profile)
+            grey = (
+                cv2.cvtColor(grey, cv2.COLOR_BGR2GRAY)
+                if grey.shape[2] == 3
+                else grey.mean(2).astype(np.uint8)
+            )
+            fields = None if is_ordinary else (*profile,)
+            return width, height, image.sideways, fields, _thumbnail(Image.fromarray(grey))
         width, height = image.size
         image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
         stored = image.size
         image.load()
         # Pillow turns a TIFF as it loads it, and reports its upright size from the start.
         sideways = image.size == stored and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        peak = int(np.asarray(image).max()) if image.mode.startswith("I;16") else None
-    return (height, width, True, peak) if sideways else (width, height, False, peak)
+        ImageOps.exif_transpose(image, in_place=True)
+        thumbnail = _thumbnail(image)
+    return (height, width, True, None, thumbnail) if sideways else (width, height, False, None, thumbnail)
+
+
+def _thumbnail(image: Image.Image) -> bytes:
+    grey = image if image.mode == "L" else _on_white(image).convert("L")
+    return grey.resize(THUMBNAIL, Image.Resampling.BOX).tobytes()
 
 
 def size_mismatch(path: str, image: Inspected, size: tuple[Any, Any], labels: str) -> str | None:
     """How an inspected image differs from the width and height that its labels were made for, if it does."""
-    width, height, sideways, _ = image
+    width, height, sideways = image[:3]
     if (width, height) == size:
         return None
     cause = " once its EXIF rotation is applied" if sideways else ""

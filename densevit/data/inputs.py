@@ -5,28 +5,30 @@ import os
 import numpy as np
 from PIL import Image
 
-from densevit.data.images import ImageSource, check_pixels, read_image
+from densevit.data.decoding import ImageSource, Raster, check_pixels
+from densevit.data.image_kind import ImageKind
+from densevit.data.images import read_image, read_raster
 from densevit.errors import UserError
 
 Input = ImageSource | np.ndarray
 
 
-def read_input(image: Input) -> np.ndarray:
-    """A new (H, W, 3) uint8 array in BGR order. An array that is given is RGB, as Pillow's are."""
+def read_input(image: Input, kind: ImageKind | None = None) -> np.ndarray:
+    """A new array, as `read_image` gives it. An array that is given has its bands last, in a file's order."""
     if isinstance(image, str | os.PathLike | Image.Image):
-        return read_image(image)
+        return read_image(image, kind)
     if not isinstance(image, np.ndarray):
         raise UserError(f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}.")
-    pixels = image[..., 0] if image.shape[2:] == (1,) else image
-    if (
-        image.dtype != np.uint8
-        or pixels.ndim < 2
-        or pixels.shape[2:] not in ((), (3,), (4,))
-        or not image.size
-    ):
-        raise UserError(
-            "An array must be uint8 with the shape (H, W), (H, W, 3) for RGB or (H, W, 4) for RGBA, "
-            f"not {image.dtype} with the shape {image.shape}."
-        )
+    values = np.atleast_3d(np.asarray(image))
+    bands = values.shape[2]
+    if kind:
+        fits = image.dtype.kind in "iuf" and bands == kind.bands
+        wanted = f"{kind.dtype} with the shape (H, W, {kind.bands})"
+    else:
+        fits = image.dtype == np.uint8 and bands in (1, 3, 4)
+        wanted = "uint8 with the shape (H, W), (H, W, 3) for RGB or (H, W, 4) for RGBA"
+    if not fits or image.ndim not in (2, 3) or not image.size:
+        raise UserError(f"An array must be {wanted}, not {image.dtype} with the shape {image.shape}.")
     check_pixels("The array", image.shape[1], image.shape[0])
-    return read_image(Image.fromarray(pixels))
+    alpha = not kind and bands == 4
+    return read_raster("The array", Raster(values, alpha, shown=bands - alpha), kind)

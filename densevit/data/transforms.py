@@ -1,9 +1,11 @@
 """The pipeline steps that read an image and its mask."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mmcv.transforms import BaseTransform
 
+from densevit.data.image_kind import ImageKind
 from densevit.data.images import read_image
 from densevit.data.masks import read_mask
 from densevit.errors import UserError
@@ -12,11 +14,14 @@ from densevit.registry import TRANSFORMS
 
 @TRANSFORMS.register_module()
 class LoadImage(BaseTransform):
-    """Reads `img_path` into `img`, unless the sample already has one."""
+    """Reads `img_path` into `img`, unless the sample already has one. `kind` has ImageKind's fields."""
+
+    def __init__(self, kind: Mapping[str, Any] | None = None) -> None:
+        self.kind = ImageKind.of(kind)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         if "img" not in results:
-            results["img"] = read_image(results["img_path"])
+            results["img"] = read_image(results["img_path"], self.kind, results.get("is_checked", False))
         results["img_shape"] = results["ori_shape"] = results["img"].shape[:2]
         return results
 

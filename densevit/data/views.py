@@ -17,7 +17,7 @@ INTERPOLATIONS = {"bicubic": InterpolationMode.BICUBIC, "bilinear": Interpolatio
 
 
 class View(BaseTransform):
-    """Gives `inputs`, 3 x H x W RGB bytes, and `data_samples`, with any `gt_label`.
+    """Gives `inputs`, C x H x W bytes in RGB or the file's order, and `data_samples`, with any `gt_label`.
 
     The steps run on Pillow's images, as the published recipes' did.
     """
@@ -25,14 +25,18 @@ class View(BaseTransform):
     steps: list[Callable]
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        image = Image.fromarray(cv2.cvtColor(results["img"], cv2.COLOR_BGR2RGB))
+        pixels = results["img"]
+        image: Any
+        if is_colour := pixels.shape[2] == 3:
+            image = Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+        else:  # a batch of grey images, which are all changed alike
+            image = torch.from_numpy(pixels).permute(2, 0, 1)[:, None]
         for step in self.steps:
             image = step(image)
         meta = dict(img_path=results.get("img_path"), ori_shape=results["img"].shape[:2])
         label = {key: results[key] for key in ("gt_label",) if key in results}
-        return dict(
-            inputs=v2.functional.pil_to_tensor(image), data_samples=BaseDataElement(metainfo=meta, **label)
-        )
+        inputs = v2.functional.pil_to_tensor(image) if is_colour else image[:, 0]
+        return dict(inputs=inputs, data_samples=BaseDataElement(metainfo=meta, **label))
 
 
 @TRANSFORMS.register_module()
@@ -106,9 +110,8 @@ def _mode(name: str) -> InterpolationMode:
     return INTERPOLATIONS[name]
 
 
-def _trim(image: Image.Image) -> Image.Image:
+def _trim(image: Any) -> Any:
     """Cuts off the far ends of a strip: enlarging its shorter side would take gigabytes."""
-    longest = 16 * min(image.size)
-    if max(image.size) <= longest:
-        return image
-    return v2.functional.center_crop(image, [min(image.height, longest), min(image.width, longest)])
+    size = v2.functional.get_size(image)
+    kept = [min(side, 16 * min(size)) for side in size]
+    return image if kept == size else v2.functional.center_crop(image, kept)

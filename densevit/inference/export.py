@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from densevit.data.image_kind import ImageKind
 from densevit.errors import UserError
 from densevit.inference.networks import Network
 from densevit.ops import backend
@@ -73,21 +74,33 @@ def write_onnx(network: Network, path: Path, size: Sequence[int] | None = None) 
 def _write(network: Network, path: Path, shapes: Sequence[Shape]) -> Exported:
     try:
         with torch.no_grad():
-            expected = [network(_images(shape)) for shape in shapes]
+            expected = [network(_images(shape, network.channels)) for shape in shapes]
     except (UserError, RuntimeError) as error:
         raise Unfaithful(f"the model does not take the size ({_first_line(error)})") from error
     program = _trace(network, list(expected[0]), shapes[0], free=len(shapes) > 1)
-    program.model.metadata_props["input"] = "float32 RGB from 0 to 255, batch x 3 x height x width"
+    program.model.metadata_props.update(_stated_input(network))
     if network.classes:
         program.model.metadata_props["classes"] = json.dumps(list(network.classes))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
         draft = Path(folder, path.name)
         program.save(draft, external_data=False)  # above 2 GB, the weights still get a file of their own
-        difference = _check(draft, shapes, expected)
+        difference = _check(draft, shapes, network.channels, expected)
         for file in draft.parent.iterdir():
             file.replace(path.with_name(file.name))
     return Exported(path, list(expected[0]), shapes, difference)
+
+
+def _stated_input(network: Network) -> dict[str, str]:
+    layout = f"from 0 to 255, batch x {network.channels} x height x width"
+    if not (kind := ImageKind.of(network.image_kind)):
+        return dict(input=f"float32 RGB {layout}")
+    low, high = kind.bounds.tolist()
+    order = "one band three times" if kind.bands == 1 else "bands in the files' order"
+    return dict(
+        input=f"float32 {order}, {layout}: floor(256 * (value - low) / (high - low)), clipped, and 0 for NaN",
+        image_kind=json.dumps(dict(bands=kind.bands, dtype=kind.dtype, low=low, high=high)),
+    )
 
 
 def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> torch.onnx.ONNXProgram:
@@ -95,7 +108,7 @@ def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> to
         with backend.using("plain"), torch.no_grad(), _silence():
             program = torch.onnx.export(
                 network,
-                (_images(shape),),
+                (_images(shape, network.channels),),
                 input_names=["images"],
                 output_names=outputs,
                 dynamic_shapes=({0: "batch", 2: "height", 3: "width"},) if free else None,
@@ -110,13 +123,15 @@ def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> to
     return program
 
 
-def _check(path: Path, shapes: Sequence[Shape], expected: Sequence[Mapping[str, Tensor]]) -> float:
+def _check(
+    path: Path, shapes: Sequence[Shape], channels: int, expected: Sequence[Mapping[str, Tensor]]
+) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        results = [session.run(None, {"images": _images(shape).numpy()}) for shape in shapes]
+        results = [session.run(None, {"images": _images(shape, channels).numpy()}) for shape in shapes]
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise Unfaithful(f"ONNX Runtime failed ({_first_line(error)})") from error
     differences = []
@@ -136,11 +151,11 @@ def _difference(found: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.abs(found - wanted).max() / max(np.abs(wanted).max(), 1e-12))
 
 
-def _images(shape: Shape) -> Tensor:
+def _images(shape: Shape, channels: int) -> Tensor:
     """Noise on large patches of colour: plain noise averages out, and would hide wrong pooling."""
     batch, height, width = shape
     generator = torch.Generator().manual_seed(0)
-    patches = F.interpolate(torch.rand(batch, 3, 5, 5, generator=generator), (height, width))
+    patches = F.interpolate(torch.rand(batch, channels, 5, 5, generator=generator), (height, width))
     return 205 * patches + 50 * torch.rand(patches.shape, generator=generator)
 
 

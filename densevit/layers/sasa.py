@@ -74,11 +74,11 @@ class SASA(nn.Module):
 
 
 class SpatialValues(nn.Module):
-    """Each place in a block has its own mixture of a few value matrices. Maps B x places x 3 blocks."""
+    """Each place in a block has its own mixture of a few value matrices. Maps B x places x C blocks."""
 
-    def __init__(self, width: int, side: int, matrices: int = 4, embedding: int = 64) -> None:
+    def __init__(self, channels: int, width: int, side: int, matrices: int = 4, embedding: int = 64) -> None:
         super().__init__()
-        self.weight = nn.Parameter(3**-0.5 * torch.randn(matrices, width, 3))
+        self.weight = nn.Parameter(channels**-0.5 * torch.randn(matrices, width, channels))
         self.relative_position = nn.Parameter(torch.randn(2, side, embedding))  # for rows, and for columns
         self.mixture = nn.Parameter(embedding**-0.5 * torch.randn(matrices, embedding))
 
@@ -93,17 +93,17 @@ class BlockAttention(nn.Module):
 
     SIDE, HEADS = 4, 4
 
-    def __init__(self, width: int, values: str) -> None:
+    def __init__(self, channels: int, width: int, values: str) -> None:
         super().__init__()
-        self.query = Linear(3, width, bias=False)
-        self.key = Linear(3, width, bias=False)
+        self.query = Linear(channels, width, bias=False)
+        self.key = Linear(channels, width, bias=False)
         self.value: nn.Module
         if values == "spatial":
-            self.value = SpatialValues(width, self.SIDE)
+            self.value = SpatialValues(channels, width, self.SIDE)
         elif values == "conv":
-            self.value = nn.Conv2d(3, width, 3, padding=1, bias=False)
+            self.value = nn.Conv2d(channels, width, 3, padding=1, bias=False)
         else:
-            self.value = Linear(3, width, bias=False)
+            self.value = Linear(channels, width, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = pad_to_multiple(images.permute(0, 2, 3, 1), self.SIDE)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from densevit.checkpoints.bands import bands_of, colour_shares
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import State
 from densevit.layers.linear import Linear
@@ -38,6 +39,7 @@ class FeatureDistillation(nn.Module):
     weight: Tensor
     scale: Tensor
     shift: Tensor
+    colours: Tensor | None
 
     def __init__(self, model: Any, teacher: Backbone, channels: Sequence[int]) -> None:
         super().__init__()
@@ -51,6 +53,8 @@ class FeatureDistillation(nn.Module):
         self.register_buffer(
             "shift", ((mean - torch.tensor(wanted.mean)) / torch.tensor(wanted.std)).view(3, 1, 1)
         )
+        # The teacher sees the bands as the three colours whose weights they would start from.
+        self.register_buffer("colours", None if bands_of(model) == 3 else colour_shares(bands_of(model)))
         self.register_buffer("weight", torch.ones(()))
         self.seen: tuple[Tensor, Sequence[Tensor]] | None = None
         model.feature_distillation = self.to(next(teacher.parameters()).device)
@@ -60,6 +64,8 @@ class FeatureDistillation(nn.Module):
     def forward(self, pixels: Tensor, maps: Sequence[Tensor]) -> Tensor:
         """The loss, for the student's images at the teacher's size."""
         with torch.no_grad():
+            if self.colours is not None:
+                pixels = torch.einsum("nbyx,cb->ncyx", pixels, self.colours)
             pixels = torch.addcmul(self.shift, pixels.flip(1) if self.is_bgr else pixels, self.scale)
             features = torch.cat(self.teach(pixels), 1).float()
             target = _tokens(features)

@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from densevit.data.image_kind import ImageKind, as_picture
 from densevit.data.inputs import Input, read_input
 from densevit.errors import UserError, unknown_name
 from densevit.tasks.drawing import Colour, Overlay
@@ -31,15 +32,17 @@ class Result:
     palette: tuple[Colour, ...] = field(repr=False)
     labels: np.ndarray
     path: Path | None = field(default=None, kw_only=True)  # the image's, if it came from a file
+    image_kind: ImageKind | None = field(default=None, kw_only=True, repr=False)  # how `draw` reads it
 
     def draw(self, image: Input | None = None) -> Image.Image:
         """The image that this was predicted from, by default that at `path`, with the prediction on it."""
         if (shown := self.path if image is None else image) is None:
             raise UserError("This result is not from a file, so `draw` needs its image.")
-        return self.draw_over(read_input(shown))
+        return self.draw_over(read_input(shown, self.image_kind))
 
     def draw_over(self, pixels: np.ndarray) -> Image.Image:
-        """As `draw`, for a BGR array that may be changed."""
+        """As `draw`, for an array from `read_input` that may be changed."""
+        pixels = as_picture(pixels)
         overlay = Overlay(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels))
         self._paint(overlay)
         return overlay.finish()

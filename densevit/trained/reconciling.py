@@ -13,7 +13,9 @@ from mmengine import Config
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import repository_file, stored_config
 from densevit.configure.overrides import dicts_in
-from densevit.configure.parts import arguments_of, test_set_of
+from densevit.configure.parts import arguments_of, image_kind_of, image_loaders, replace_steps, test_set_of
+from densevit.console import warn
+from densevit.data.image_kind import ImageKind
 from densevit.errors import UserError
 from densevit.tasks import task_of
 from densevit.trained.vetting import MODEL, registered, vetted
@@ -38,6 +40,7 @@ def reconcile(config: Config, checkpoint: Mapping[str, Any], source: Source) -> 
         if task_of(Config(dict(default_scope=str(stored.get("default_scope"))))) is not task_of(config):
             raise UserError(f"{source} is for another task than the config. Give the weights alone.")
         comparison.compare(own, _model_of(stored), "model")
+        comparison.compare_kinds(config, image_kind_of(stored))
         comparison.compare_pipelines(*(test_set_of(side).get("pipeline") for side in (config, stored)))
     elif follow := getattr(comparison.kind(own), "follow_transformers", None):
         stated = deepcopy(own)
@@ -86,6 +89,20 @@ class _Comparison:
                 self.compare(mine, theirs, f"{path}.{key}")
             elif alike:  # another implementation has other arguments, and its converter vouches for it
                 self._overrule(own, stated, key, f"{path}.{key} is {_shown(mine)} in the config", theirs)
+
+    def compare_kinds(self, config: Config, stated: Any) -> None:
+        """A model of ordinary pictures may be told how other images become such. Any other knows its own."""
+        own = image_kind_of(config)
+        if _same(own, stated):
+            return
+        what = f"image_kind is {_shown(own)} in the config, but {self.source} was trained"
+        if not stated and (kind := ImageKind.of(own)) and kind.channels == 3:
+            warn(f"{what} on ordinary pictures. The config's is used.")
+            return
+        replace_steps(config, LoadImageFromFile="densevit.LoadImage")
+        for step in image_loaders(config):
+            step["kind"] = vetted(stated, self.scope, MODEL)
+        self.overruled.append(f"{what} with {_shown(stated)}")
 
     def compare_pipelines(self, own: Any, stated: Any) -> None:
         if not own or not stated:

@@ -4,7 +4,7 @@ import pytest
 from labelled import orientation, photo, save
 from PIL import Image
 
-from densevit.data import images
+from densevit.data import decoding
 from densevit.data.images import inspect_image, list_images, read_image
 from densevit.errors import UserError
 
@@ -55,9 +55,9 @@ def test_unusable_files_are_named(tmp_path, monkeypatch, reader):
     for name, cause in dict(cut="not a readable", page="not a readable", absent="does not exist").items():
         with pytest.raises(UserError, match=f"{name}.jpg.*{cause}"):
             reader(str(tmp_path / f"{name}.jpg"))
-    with pytest.raises(UserError, match="32-bit"):
-        reader(str(tmp_path / "depth.tif"))
-    monkeypatch.setattr(images, "MAX_PIXELS", 300 * 200 - 1)
+    with pytest.raises(UserError, match=r"1 band of float32.*densevit init"):
+        read_image(str(tmp_path / "depth.tif"))
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 300 * 200 - 1)
     with pytest.raises(UserError, match="300x200, above the limit"):
         reader(str(tmp_path / "cut.jpg"))
 

@@ -206,7 +206,7 @@ def test_12_bit_images_in_16_bit_files_are_refused(tmp_path):
     for number in range(2):
         save(bands([0, 1, 2]), tmp_path / f"masks/train/{number}.png")
         save(bands([0, 4095], np.uint16), tmp_path / f"images/train/{number}.png")
-    with pytest.raises(UserError, match=r"reach only 4095 of 65535(?s:.*)0\.png"):
+    with pytest.raises(UserError, match=r"nearly black(?s:.*)0\.png has values from 0 to 4095"):
         dataset(tmp_path)
     save(bands([0, 60000], np.uint16), tmp_path / "images/train/1.png")
     assert len(dataset(tmp_path)) == 2  # the other is then just a dark one

@@ -88,7 +88,7 @@ def test_a_stride_averages_and_rounds_odd_sizes_up():
 
 
 def test_stem_follows_its_formula():
-    stem, images = scrambled(BlockAttention(8, "spatial")), torch.randn(1, 3, 8, 11, dtype=torch.float64)
+    stem, images = scrambled(BlockAttention(3, 8, "spatial")), torch.randn(1, 3, 8, 11, dtype=torch.float64)
     block, (rows, columns) = images[0, :, 4:, 4:8].permute(1, 2, 0), stem.value.relative_position
     values = []
     for a in range(4):

@@ -10,6 +10,7 @@ from mmengine import Config, ConfigDict
 from mmengine.dist import all_gather_object
 from torch import nn
 
+from densevit.checkpoints.bands import spread_colours
 from densevit.checkpoints.filling import load_start, under, without_indices
 from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
 from densevit.checkpoints.reading import State, locate, mirrored, read_checkpoint, weights_in
@@ -111,7 +112,7 @@ class _HostLoad:
         self.source = module.init_cfg["checkpoint"]
         self.unfilled = {name: p.shape for name, p in module.named_parameters() if p.ndim > 1}
         self.layers = set(self.unfilled)
-        torch.save({"state_dict": weights_in(read_checkpoint(self.source))}, copy)
+        torch.save({"state_dict": spread_colours(module, weights_in(read_checkpoint(self.source)))}, copy)
         module.init_cfg = ConfigDict(module.init_cfg, checkpoint=str(copy))
         self.hook = module.register_load_state_dict_pre_hook(self._watch)
 

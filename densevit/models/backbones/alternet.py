@@ -127,6 +127,7 @@ class AlterNet(ResidualNetwork):
         layout: Sequence[str] | None = None,
         stem: str = "imagenet",
         window: int = 7,
+        in_channels: int = 3,
     ) -> None:
         sizes = self.sizes(arch)
         layout = sizes.layout() if layout is None else layout
@@ -151,9 +152,11 @@ class AlterNet(ResidualNetwork):
 
         inputs = sizes.width
         if stem == "cifar":
-            self.stem = nn.Sequential(conv(3, inputs, 3))
+            self.stem = nn.Sequential(conv(in_channels, inputs, 3))
         else:
-            self.stem = nn.Sequential(conv(3, inputs, 7, stride=2), nn.MaxPool2d(3, stride=2, padding=1))
+            self.stem = nn.Sequential(
+                conv(in_channels, inputs, 7, stride=2), nn.MaxPool2d(3, stride=2, padding=1)
+            )
         self.stages = nn.ModuleList()
         for stage, rates in enumerate(drop_path_rates(drop_path_rate, [len(word) for word in layout])):
             blocks = nn.ModuleList()

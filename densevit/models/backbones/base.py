@@ -41,6 +41,8 @@ class Backbone(BaseModule):
         norm_eval: Keeps BatchNorm's running statistics fixed during training.
         with_cp: Recomputes blocks in the backward pass, to save memory.
         init_cfg: `dict(type='Pretrained', checkpoint=SOURCE)`; "imagenet" means the published weights.
+
+    Every family also takes `in_channels`, the images' bands. Weights for RGB are spread over them.
     """
 
     family: ClassVar[str]  # backbones are named <family>_<arch>

@@ -76,6 +76,7 @@ class MLPMixer(SingleStride):
         output_norm: bool = False,
         classify: bool = False,
         dropout: float = 0.0,
+        in_channels: int = 3,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-6)
         super().__init__(
@@ -89,6 +90,7 @@ class MLPMixer(SingleStride):
             output_norm,
             classify,
             eps,
+            in_channels,
         )
         self.blocks = nn.ModuleList(
             Block(self.grid[0] * self.grid[1], sizes.width, dropout, rate, eps)

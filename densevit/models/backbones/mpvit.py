@@ -206,6 +206,7 @@ class MPViT(Backbone):
         embedding: str = "series",
         interaction: str = "concat",
         local_branch: bool = True,
+        in_channels: int = 3,
     ) -> None:
         sizes = self.sizes(arch) if paths is None else replace(self.sizes(arch), paths=paths)
         if len(sizes.paths) != len(sizes.widths) or min(sizes.paths) < 1:
@@ -221,7 +222,7 @@ class MPViT(Backbone):
 
         norm_cfg, first = norm_cfg or dict(type="BN"), sizes.widths[0]
         stem = nn.Sequential(
-            ConvNorm(3, first // 2, norm_cfg, kernel=3, stride=2),
+            ConvNorm(in_channels, first // 2, norm_cfg, kernel=3, stride=2),
             ConvNorm(first // 2, first, norm_cfg, kernel=3, stride=2),
         )
         stages = [

@@ -72,6 +72,7 @@ class PyramidTransformer(Backbone):
         init_cfg: Mapping[str, Any] | None = None,
         classify: bool = False,
         pad_patches: bool = False,
+        in_channels: int = 3,
     ) -> None:
         sizes = self.sizes(arch)
         super().__init__(
@@ -82,7 +83,7 @@ class PyramidTransformer(Backbone):
         self.stages = nn.ModuleList()
         for index, rates in enumerate(drop_path_rates(drop_path_rate, sizes.depths)):
             width, stride = sizes.widths[index], 2 if index else 4
-            channels = sizes.widths[index - 1] if index else 3
+            channels = sizes.widths[index - 1] if index else in_channels
             kernel = 2 * stride - 1 if overlap else stride
             blocks = [
                 TransformerBlock(

@@ -89,6 +89,7 @@ class ResNet(ResidualNetwork):
         dilated: bool = False,
         frozen_norm: bool = False,
         widths: Sequence[int] | None = None,
+        in_channels: int = 3,
     ) -> None:
         sizes = self.sizes(arch)
         widths = widths or [sizes.width * 2**stage for stage in range(len(sizes.depths))]
@@ -103,7 +104,7 @@ class ResNet(ResidualNetwork):
         inputs = widths[0]
         self.stem = nn.Sequential(
             OrderedDict(
-                conv1=convolution(3, inputs, 7, stride=2),
+                conv1=convolution(in_channels, inputs, 7, stride=2),
                 bn1=norm(inputs),
                 pool=nn.MaxPool2d(3, stride=2, padding=1),
                 relu=nn.ReLU(),  # it commutes with the pooling, after which the map is smaller
@@ -140,6 +141,7 @@ class FrozenResNet(ResNet):
         frozen_stages: int = 1,
         with_cp: bool = False,
         init_cfg: Mapping[str, Any] | None = None,
+        in_channels: int = 3,
     ) -> None:
         super().__init__(
             arch,
@@ -149,6 +151,7 @@ class FrozenResNet(ResNet):
             init_cfg=init_cfg,
             dilated=dilated,
             frozen_norm=True,
+            in_channels=in_channels,
         )
 
 
@@ -189,6 +192,7 @@ class SASAResNet(ResNet):
         keys: bool = True,
         scaled: bool = False,
         masked: bool = True,
+        in_channels: int = 3,
     ) -> None:
         sizes = self.sizes(arch)
         stages = range(len(sizes.depths))
@@ -199,10 +203,10 @@ class SASAResNet(ResNet):
         unit = 2 * sizes.heads  # each head splits its width between rows and columns
         widths = [max(round(sizes.width * width_multiplier * 2**stage / unit), 1) * unit for stage in stages]
         usual = (arch, out_indices, frozen_stages, norm_eval, norm_cfg, drop_path_rate, with_cp, init_cfg)
-        super().__init__(*usual, widths=widths)
+        super().__init__(*usual, widths=widths, in_channels=in_channels)
 
         if values := STEMS[stem]:
-            self.stem.conv1, self.stem.pool = BlockAttention(widths[0], values), nn.MaxPool2d(4)
+            self.stem.conv1, self.stem.pool = BlockAttention(in_channels, widths[0], values), nn.MaxPool2d(4)
         settings = (window, sizes.heads, position, keys, scaled, masked)
         for stage in sorted(set(attention_stages)):
             for block in self.stages[stage]:

@@ -41,6 +41,7 @@ class SingleStride(Backbone):
         output_norm: bool,
         classify: bool,
         eps: float,
+        in_channels: int,
     ) -> None:
         sizes = self.sizes(arch)
         if sizes.depth < STAGES:
@@ -55,7 +56,7 @@ class SingleStride(Backbone):
             range(sizes.depth * stage // STAGES, sizes.depth * (stage + 1) // STAGES)
             for stage in range(STAGES)
         ]
-        self.patch_embed = nn.Conv2d(3, sizes.width, sizes.patch, sizes.patch)
+        self.patch_embed = nn.Conv2d(in_channels, sizes.width, sizes.patch, sizes.patch)
         normed = {*(self.out_indices if output_norm else ()), *([STAGES - 1] if classify else ())}
         self.out_norms = nn.ModuleDict(
             {str(stage): nn.LayerNorm(sizes.width, eps) for stage in sorted(normed)}

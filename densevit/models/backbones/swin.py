@@ -135,13 +135,14 @@ class SwinTransformer(Backbone):
         window_size: int = 7,
         absolute_position: bool = False,
         classify: bool = False,
+        in_channels: int = 3,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-5)
         widths = [sizes.width * 2**stage for stage in range(len(sizes.depths))]
         strides = [4 * 2**stage for stage in range(len(widths))]
         super().__init__(arch, widths, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
         self.window_size = window_size
-        self.stem = PatchEmbedding(3, widths[0], 4, 4, eps, pad=True)
+        self.stem = PatchEmbedding(in_channels, widths[0], 4, 4, eps, pad=True)
         self.pos_embed = (
             nn.Parameter(0.02 * torch.randn(1, 56 * 56, widths[0])) if absolute_position else None
         )

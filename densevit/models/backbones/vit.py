@@ -103,6 +103,7 @@ class ViT(SingleStride):
         window_masked: bool = False,
         qkv_bias: bool = True,
         dropout: float = 0.0,
+        in_channels: int = 3,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-6)
         super().__init__(
@@ -116,6 +117,7 @@ class ViT(SingleStride):
             self.default_output_norm if output_norm is None else output_norm,
             classify,
             eps,
+            in_channels,
         )
         self.pool, self.position = pool, position or self.default_position
         self.pooled_count = 2 if distillation_token or sizes.distillation_token else 1

@@ -38,8 +38,8 @@ class ClassPreprocessor(BaseDataPreprocessor):
     ) -> None:
         super().__init__(non_blocking=True)
         self.num_classes = num_classes
-        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1), persistent=False)
         if not 0 <= erasing <= 1 or min(mixup, cutmix) < 0:
             raise UserError("erasing is a chance from 0 to 1, and mixup and cutmix are 0 or more.")
         self.erasing, self.eraser = erasing, v2.RandomErasing()
