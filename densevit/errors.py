@@ -25,6 +25,11 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> UserError:
     return UserError(f"Unknown {kind} {name!r}. {hint}")
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote within a message."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def require_count(key: str, value: object) -> int:
     """`value` as an int, for a config's key that counts something."""
     if not isinstance(value, int | float) or value < 1 or value % 1:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 
 GONE_STATUSES = (403, 404, 410)
 
@@ -94,5 +94,4 @@ def explained(source: str, remedy: str) -> Iterator[None]:
         missing = status in GONE_STATUSES or isinstance(error, RepositoryNotFoundError)
         if missing and not isinstance(error, GatedRepoError):
             raise Gone(source, f"HTTP {status}", remedy) from error
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise DownloadError(source, reason, remedy) from error
+        raise DownloadError(source, first_line(error), remedy) from error

@@ -1,6 +1,7 @@
 """Streams the units' feature maps. Each is reduced as it appears, so none outlives its forward pass."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -40,17 +41,12 @@ class Tap:
             self.seen[unit] = dict(self.units[unit], size=list(maps.shape[2:]))
             found[unit] = look(unit, maps.to(torch.promote_types(maps.dtype, torch.float32)))
 
-        handles = []
-        for unit in self.units:
-            add = (
-                unit.module.register_forward_pre_hook if unit.at_input else unit.module.register_forward_hook
-            )
-            handles.append(add(partial(hook, unit)))
-        try:
+        with ExitStack() as hooks:
+            for unit in self.units:
+                module = unit.module
+                add = module.register_forward_pre_hook if unit.at_input else module.register_forward_hook
+                hooks.enter_context(add(partial(hook, unit)))
             self.backbone(images.to(next(self.backbone.parameters()).device))
-        finally:
-            for handle in handles:
-                handle.remove()
         return {unit: found[unit] for unit in self.units if unit in found}
 
     def feed(self, images: Tensor, meters: Sequence[Meter]) -> None:

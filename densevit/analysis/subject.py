@@ -22,7 +22,7 @@ from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.console import Progress
 from densevit.engine.batches.order import PASS, SAMPLE, reseed, seed_for
 from densevit.engine.logs import muted
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 from densevit.models.build import building, scope_of
 from densevit.tasks import task_of
 
@@ -146,7 +146,7 @@ class Subject:
             check_config(self.config, ["train"])
             return build_dataset(self.config, self.config.train_dataloader.dataset), None
         except UserError as error:
-            cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+            cause = first_line(error).partition(". ")[0]
             return self._with_pipeline("test", "train"), f"The training split cannot be read: {cause}."
 
     def _with_pipeline(self, split: str, other: str) -> Any:

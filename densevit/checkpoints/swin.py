@@ -5,7 +5,7 @@ import re
 import torch
 
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.renaming import Rule, rename
+from densevit.checkpoints.renaming import Rule, join_qkv, rename
 
 # These two give the official names.
 _TRANSFORMERS: list[Rule] = [
@@ -54,7 +54,7 @@ def convert(state: State) -> State:
         else value
         for key, value in state.items()
     }
-    state = _join_qkv(rename(state, _TRANSFORMERS + _OPENMMLAB + _OFFICIAL))
+    state = join_qkv(rename(state, _TRANSFORMERS + _OPENMMLAB + _OFFICIAL))
     # We merge patches at the start of a stage, like timm; the others do at the end of the one before.
     step = int(any(key.startswith("stages.0.downsample.") for key in state))
     return rename(
@@ -65,12 +65,3 @@ def convert(state: State) -> State:
 def _official_cell_order(tensor: torch.Tensor) -> torch.Tensor:
     """OpenMMLab orders a merged cell by (channel, row, column), the others by (column, row, channel)."""
     return tensor.unflatten(-1, (-1, 2, 2)).transpose(-1, -3).flatten(-3)
-
-
-def _join_qkv(state: State) -> State:
-    state = dict(state)
-    for key in [key for key in state if ".branch.q." in key]:
-        parts = [key.replace(".q.", f".{name}.") for name in "qkv"]
-        if all(part in state for part in parts):
-            state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(part) for part in parts])
-    return state

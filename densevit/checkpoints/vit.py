@@ -8,7 +8,7 @@ from torch import Tensor
 
 from densevit.checkpoints.filling import under
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.renaming import Rule, rename
+from densevit.checkpoints.renaming import Rule, join_qkv, rename
 from densevit.layers.positions import resize_table
 
 # To timm's names. transformers' files and its models in memory differ, so it has two sets.
@@ -54,11 +54,7 @@ def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool) -> S
         own.append((r"^fc_norm\.", "out_norms.3."))
     if (weight := state.get("patch_embed.projection.weight")) is not None:  # mmseg's has no bias by default
         state = {"patch_embed.projection.bias": weight.new_zeros(len(weight))} | state
-    state = rename(state, [*_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own])
-    for key in [key for key in state if ".branch.q." in key]:
-        parts = [key.replace(".q.", f".{part}.") for part in "qkv"]
-        if all(part in state for part in parts):
-            state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(part) for part in parts])
+    state = join_qkv(rename(state, [*_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own]))
     if "dist_token" in state and "cls_token" in state:
         state["cls_token"] = torch.cat([state["cls_token"], state.pop("dist_token")], 1)
     if "pos_embed" in state and state["pos_embed"].ndim == 3:

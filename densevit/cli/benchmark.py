@@ -12,7 +12,7 @@ from pathlib import Path
 from densevit import api
 from densevit.cli._measuring import add_measuring, make_folder, positive, setting_from
 from densevit.cli._options import CONFIG_HELP, WEIGHTS_HELP, add_cfg_options
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,9 +64,8 @@ def run(args: Namespace) -> None:
             try:
                 result["steps"][job.name] = compare(config, peer, job)
             except (ValueError, RuntimeError) as error:  # out of memory, or too few values for a layer
-                cause = str(error).strip().partition("\n")[0]
                 raise UserError(
-                    f"Could not measure {job.name} for {result['name']}: {cause}. "
+                    f"Could not measure {job.name} for {result['name']}: {first_line(error)}. "
                     "Check the configs, or try another --size or --batch-size."
                 ) from error
 

@@ -78,3 +78,10 @@ def find(values: Any, location: Location) -> Any:
 
 def dotted(location: Location) -> str:
     return ".".join(map(str, location))
+
+
+def bare(value: Any) -> Any:
+    """A value for comparing: without mmengine's marks, and with lists for tuples."""
+    if isinstance(value, dict):
+        return {key: bare(item) for key, item in value.items() if key not in ("_scope_", "_delete_")}
+    return [bare(item) for item in value] if isinstance(value, list | tuple | range) else value

@@ -7,7 +7,17 @@ from copy import deepcopy
 from typing import Any
 
 from densevit.configure.keys import TOP_LEVEL, nearest
-from densevit.configure.merging import ABSENT, Location, difference, dotted, find, in_turn, merged, nested
+from densevit.configure.merging import (
+    ABSENT,
+    Location,
+    bare,
+    difference,
+    dotted,
+    find,
+    in_turn,
+    merged,
+    nested,
+)
 from densevit.configure.overrides import SPLITS, datasets_in, move_data
 from densevit.configure.parts import class_counts, image_loaders
 from densevit.errors import UserError, unknown_name
@@ -40,7 +50,7 @@ def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
     values = deepcopy(base)
     # A restated root counts too: the base's data sets may no longer have the value of its variable.
     changed = [
-        name for name in own if name == "data_root" or _bare(plain[name]) != _bare(base.get(name, ABSENT))
+        name for name in own if name == "data_root" or bare(plain[name]) != bare(base.get(name, ABSENT))
     ]
     for name in sorted(changed, key=lambda name: len(repr(base.get(name)))):  # a part before its whole
         if name in _EVERYWHERE or not (name in TOP_LEVEL or _is_used(name, plain, base)):
@@ -49,7 +59,7 @@ def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
                 _refuse_idle(name, own, base)
     resolved = merged(values, own)
     for val, test in _TWINS.items():
-        if own.get(val) and test not in own and val in base and _bare(base[val]) == _bare(base.get(test)):
+        if own.get(val) and test not in own and val in base and bare(base[val]) == bare(base.get(test)):
             resolved[test] = deepcopy(resolved[val])
     return resolved
 
@@ -84,14 +94,14 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
 def _copies(name: str, base: Values) -> list[Location]:
     if name not in base:
         return []
-    old = _bare(base[name])
+    old = bare(base[name])
     rivals = [
-        other for other in base if other != name and other not in TOP_LEVEL and _bare(base[other]) == old
+        other for other in base if other != name and other not in TOP_LEVEL and bare(base[other]) == old
     ]
     equal = [
         at
         for at, value in nested(base, name)
-        if _bare(value) == old and _in_scope(name, at)
+        if bare(value) == old and _in_scope(name, at)
         if is_named(name, at[-1]) or not any(is_named(other, at[-1]) for other in rivals)
     ]
     if _is_distinctive(old):
@@ -133,18 +143,11 @@ def _in_scope(name: str, location: Location) -> bool:
 
 def _is_used(name: str, plain: Values, base: Values) -> bool:
     """Whether the change has put the variable's value in some other place too."""
-    new = _bare(plain[name])
-    places = (at for at, value in nested(plain, name) if _bare(value) == new != _bare(find(base, at)))
+    new = bare(plain[name])
+    places = (at for at, value in nested(plain, name) if bare(value) == new != bare(find(base, at)))
     return any(_is_distinctive(new) or is_named(name, at[-1]) for at in places)
 
 
 def _is_distinctive(value: Any) -> bool:
     """Numbers, None and empty values are also equal by chance."""
     return isinstance(value, str | list | dict) and bool(value)
-
-
-def _bare(value: Any) -> Any:
-    """A value for comparing: without mmengine's marks, and with lists for tuples."""
-    if isinstance(value, dict):
-        return {key: _bare(item) for key, item in value.items() if key not in ("_scope_", "_delete_")}
-    return [_bare(item) for item in value] if isinstance(value, list | tuple) else value

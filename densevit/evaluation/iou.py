@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from mmseg.evaluation import IoUMetric as HostIoUMetric
 
+from densevit.console import say, table
 from densevit.data.masks import find_runs
 from densevit.errors import UserError
 from densevit.registry import METRICS
@@ -66,5 +67,9 @@ class IoUMetric(HostIoUMetric):
             write_confusion(matrix, classes, Path(self.confusion_matrix))
         exact = torch.from_numpy(matrix).double()
         hits, predicted, true = exact.diagonal(), exact.sum(0), exact.sum(1)
-        scores = super().compute_metrics([(hits, predicted + true - hits, predicted, true)])
-        return {name: float(score) for name, score in scores.items()}
+        areas = hits, predicted + true - hits, predicted, true
+        scores = self.total_area_to_metrics(*areas, self.metrics, self.nan_to_num, self.beta)
+        overall = dict(aAcc=scores.pop("aAcc")) | {f"m{name}": np.nanmean(x) for name, x in scores.items()}
+        cells = [[f"{100 * x:.2f}" for x in column] for column in scores.values()]
+        say(table([("class", *scores), *zip(map(str, classes), *cells, strict=True)], numeric=True))
+        return {name: float(np.round(100 * score, 2)) for name, score in overall.items()}

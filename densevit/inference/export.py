@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.data.image_kind import ImageKind
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 from densevit.inference.networks import Network
 from densevit.ops import backend
 
@@ -76,7 +76,7 @@ def _write(network: Network, path: Path, shapes: Sequence[Shape]) -> Exported:
         with torch.no_grad():
             expected = [network(_images(shape, network.channels)) for shape in shapes]
     except (UserError, RuntimeError) as error:
-        raise Unfaithful(f"the model does not take the size ({_first_line(error)})") from error
+        raise Unfaithful(f"the model does not take the size ({_root_cause(error)})") from error
     program = _trace(network, list(expected[0]), shapes[0], free=len(shapes) > 1)
     program.model.metadata_props.update(_stated_input(network))
     if network.classes:
@@ -116,7 +116,7 @@ def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> to
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise Unfaithful(f"the exporter failed ({_first_line(error)})") from error
+        raise Unfaithful(f"the exporter failed ({_root_cause(error)})") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
@@ -133,7 +133,7 @@ def _check(
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         results = [session.run(None, {"images": _images(shape, channels).numpy()}) for shape in shapes]
     except Exception as error:  # ONNX Runtime's errors share no base class
-        raise Unfaithful(f"ONNX Runtime failed ({_first_line(error)})") from error
+        raise Unfaithful(f"ONNX Runtime failed ({_root_cause(error)})") from error
     differences = []
     for (_, height, width), outputs, torchs in zip(shapes, results, expected, strict=True):
         for found, (name, wanted) in zip(outputs, torchs.items(), strict=True):
@@ -159,10 +159,10 @@ def _images(shape: Shape, channels: int) -> Tensor:
     return 205 * patches + 50 * torch.rand(patches.shape, generator=generator)
 
 
-def _first_line(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    return first_line(error)[:200]
 
 
 @contextmanager

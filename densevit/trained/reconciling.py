@@ -1,6 +1,5 @@
 """Holds a config to what a file says of its model: much changes a result without changing a shape."""
 
-import json
 import re
 import textwrap
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from mmengine import Config
 
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import repository_file, stored_config
+from densevit.configure.merging import bare
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import arguments_of, image_kind_of, image_loaders, replace_steps, test_set_of
 from densevit.console import warn
@@ -71,7 +71,7 @@ class _Comparison:
         return found if isinstance(found, type) else None
 
     def compare(self, own: dict[str, Any], stated: dict[str, Any], path: str) -> None:
-        if _same(own, stated):
+        if bare(own) == bare(stated):
             return
         alike = self._take_the_same_arguments(own, stated)
         in_force = [arguments_of(self.kind(side)) | side for side in (own, stated)]
@@ -79,7 +79,7 @@ class _Comparison:
             mine, theirs = (side.get(key) for side in in_force)
             # A mean and a deviation come with the weights, since training may have adopted other ones.
             is_ignored = _IGNORED.fullmatch(str(key)) or (key in ("mean", "std") and mine and theirs)
-            if is_ignored or _same(mine, theirs):
+            if is_ignored or bare(mine) == bare(theirs):
                 continue
             are_parts = all(isinstance(side.get(key), dict) for side in (own, stated))
             if _TEST_SETTINGS.fullmatch(str(key)):
@@ -147,7 +147,7 @@ class _Comparison:
         if isinstance(mine, dict) and isinstance(theirs, dict):
             for key in dict.fromkeys([*mine, *theirs]):
                 self._note_changes(mine.get(key), theirs.get(key), f"{path}.{key}")
-        elif not _same(mine, theirs):
+        elif bare(mine) != bare(theirs):
             self.changed.append(f"{path} is {_shown(mine)}; {self.source} has {_shown(theirs)}.")
 
 
@@ -164,18 +164,9 @@ def _changes_values(step: Mapping[str, Any]) -> bool:
 
 
 def _settings(step: Mapping[str, Any]) -> Any:
-    options = {key: value for key, value in step.items() if key not in ("_scope_", "transforms")}
-    return _plain(dict(options, type=str(step["type"]).rpartition(".")[2]))
-
-
-def _plain(value: Any) -> Any:
-    """Tuples and lists mean the same."""
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
-
-
-def _same(one: Any, other: Any) -> bool:
-    return _plain(one) == _plain(other)
+    options = {key: value for key, value in step.items() if key != "transforms"}
+    return bare(dict(options, type=str(step["type"]).rpartition(".")[2]))
 
 
 def _shown(value: Any) -> str:
-    return textwrap.shorten(repr(_plain(value)), 200, placeholder=" ...")
+    return textwrap.shorten(repr(bare(value)), 200, placeholder=" ...")

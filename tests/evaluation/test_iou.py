@@ -32,6 +32,14 @@ def test_scores_equal_mmsegs(count, height, width, seed):
     assert ours == pytest.approx(theirs, abs=0.0101, nan_ok=True)
 
 
+def test_the_table_by_class_keeps_names_as_text(monkeypatch):
+    said = []
+    monkeypatch.setattr("densevit.evaluation.iou.say", said.append)
+    evaluate(densevit.IoUMetric(), ["a|b", "c\nd"], [torch.tensor([[[0, 0, 1]], [[0, 1, 1]]])])
+    rows = [" ".join(line.split()) for line in said[0].splitlines()[2:]]
+    assert rows == [r"| a\|b | 50.00 | 50.00 |", r"| c\nd | 50.00 | 100.00 |"]
+
+
 def test_labels_above_255_keep_their_class():
     true = torch.tensor([[0, 255, 256, 299, 65535]])
     predicted = torch.tensor([[0, 255, 0, 299, 7]], dtype=torch.int16)

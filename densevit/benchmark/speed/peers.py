@@ -29,7 +29,7 @@ def read_peers(names: Sequence[str]) -> dict[str, Config]:
     peers = {task_of(config).name: config for config in configs}
     if len(peers) < len(configs) or "classification" in peers:
         raise UserError("--against takes at most one mmseg config and one mmdet config.")
-    return dict(peers.items())
+    return peers
 
 
 def configs_for(name: str, trial: Trial) -> tuple[Config, Config | None]:

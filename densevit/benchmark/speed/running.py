@@ -19,7 +19,7 @@ from densevit.benchmark.speed.report import speed_table, write_report
 from densevit.benchmark.speed.row import NotRun, Row, Trial
 from densevit.benchmark.speed.targets import judged
 from densevit.checkpoints.format import replacing
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 
 
 def run_rows(rows: Sequence[Row], setting: Setting, peers: Mapping[str, Config], out: Path) -> None:
@@ -56,8 +56,7 @@ def _run(row: Row, setting: Setting, peers: Mapping[str, Config], ceiling: float
     except NotRun as reason:
         return {"note": f"not run: {reason}"}
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return {"note": f"FAILED: {cause}", "traceback": traceback.format_exc()}
+        return {"note": f"FAILED: {first_line(error)}", "traceback": traceback.format_exc()}
     finally:
         torch.compiler.reset()  # the next row pays for its own compilation
         gc.collect()
