@@ -1,13 +1,11 @@
 """Writes a study as report.html, which needs no other file, and results.json."""
 
-import json
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib import import_module
 from io import BytesIO
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,9 @@ from densevit.analysis.catalogue import ANALYSES
 from densevit.analysis.common import Result
 from densevit.analysis.plotting import NAME_WIDTH
 from densevit.analysis.study import Study
-from densevit.checkpoints.format import replacing
 from densevit.console import printable
 from densevit.data.captions import caption, quiet_fonts
+from densevit.files import replacing, write_json
 
 DPI = 130
 FIGURES = {
@@ -60,9 +58,8 @@ def write_report(study: Study, folder: Path) -> Path:
         for subject in study.subjects
     ]
     results = {name: study.results[name] for name in ANALYSES if name in study.results}
-    with replacing(folder / "results.json") as file:
-        content = dict(densevit_version=__version__, models=models, analyses=results)
-        file.write(json.dumps(_finite(content)).encode() + b"\n")
+    content = dict(densevit_version=__version__, models=models, analyses=results)
+    write_json(folder / "results.json", content, indent=None)
     links = " ".join(f'<a href="#{name}">{ANALYSES[name].title}</a>' for name in results)
     labels = _labels([subject.name for subject in study.subjects])
     listed = [dict(model, shown_as=label) for model, label in zip(models, labels.values(), strict=True)]
@@ -118,12 +115,3 @@ def _text(value: Any) -> str:
     if value is None:
         return "none"
     return f"{value:.4g}" if isinstance(value, float) else escape(printable(str(value)))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not isfinite(value) else value

@@ -12,13 +12,11 @@ data, so `torch.load(path, weights_only=True)` opens the file.
                   fingerprints of the data
 """
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +25,7 @@ from densevit import __version__
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import meta_of
 from densevit.errors import UserError
+from densevit.files import replacing
 
 FORMAT_VERSION = 1
 
@@ -36,26 +35,6 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
     content = plain({**checkpoint, "meta": meta})
     with replacing(path) as file:
         torch.save(content, file)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save hides a failed write behind a RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UserError(
-            f"Could not write {path}: {cause}. Earlier files are intact: make room there, and continue "
-            "a training run with --resume."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def plain(value: Any) -> Any:

@@ -1,12 +1,10 @@
 """What `benchmark` and `speed` share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from densevit.api import switches
 from densevit.cli._options import add_acceleration, add_device, prepare_device
-from densevit.errors import UserError
 
 if TYPE_CHECKING:
     from densevit.benchmark.setting import Setting
@@ -34,12 +32,3 @@ def setting_from(args: Namespace, small: bool = False) -> "Setting":
     compilation, backend = switches(args.compile, args.backend, args.eager)
     compilation = "off" if compilation == "auto" and device.type == "cpu" else compilation
     return Setting(device, precision, compilation, backend, args.repeats, small)
-
-
-def make_folder(name: str) -> Path:
-    folder = Path(name).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from error
-    return folder

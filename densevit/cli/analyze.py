@@ -3,7 +3,6 @@
 Writes report.html, which needs no other file, and its numbers as results.json.
 """
 
-import tempfile
 from argparse import ArgumentParser, Namespace
 from math import isfinite
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from densevit.analysis.catalogue import ANALYSES, QUICK
 from densevit.cli._options import add_cfg_options, prepare_device
 from densevit.errors import UserError
+from densevit.files import writable_folder
 
 GROUPS = {"quick": QUICK, "all": list(ANALYSES)}
 MOST_BATCHES, MOST_POINTS = 1000, 201
@@ -68,11 +68,7 @@ def run(args: Namespace) -> None:
         split_model(model)
     corruptions = read_corruptions(args.corruptions.expanduser()) if args.corruptions else {}
     device = prepare_device(args)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give another --out.") from error
+    writable_folder(folder)
 
     with session():
         sampling = dict(images=args.images, batch_size=args.batch_size, seed=args.seed)

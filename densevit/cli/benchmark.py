@@ -4,15 +4,15 @@ Steps run on random images with random weights, so no data is needed. With --wei
 scored on its test data. Writes benchmark.json, benchmark.md and benchmark.png.
 """
 
-import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from densevit import api
-from densevit.cli._measuring import add_measuring, make_folder, positive, setting_from
+from densevit.cli._measuring import add_measuring, positive, setting_from
 from densevit.cli._options import CONFIG_HELP, WEIGHTS_HELP, add_cfg_options
 from densevit.errors import UserError, first_line
+from densevit.files import writable_folder, write_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
     ]
     jobs = [job for job in jobs if args.only in (None, job.name)]
     check_comparable(configs, peer, jobs)
-    out = make_folder(args.out)
+    out = writable_folder(args.out)
 
     stems = [Path(config.filename).stem for config in configs]
     names = stems if len(set(stems)) == len(stems) else args.configs
@@ -73,7 +73,7 @@ def run(args: Namespace) -> None:
     peer_name = Path(peer.filename).stem if peer else None
     text = f"{benchmark_table(results, peer_name)}\n\n{conditions(described)}\n"
     report = dict(setting=described, peer=peer_name, configs=results)
-    (out / "benchmark.json").write_text(json.dumps(report, indent=2) + "\n")
+    write_json(out / "benchmark.json", report)
     (out / "benchmark.md").write_text(text, encoding="utf-8")
     plot(results, peer_name, out / "benchmark.png")
     print(f"{text}Wrote benchmark.json, benchmark.md and benchmark.png in {out}")

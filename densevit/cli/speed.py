@@ -6,7 +6,8 @@ every row saved in the folder so far, so a long run can be made in parts.
 
 from argparse import ArgumentParser, Namespace
 
-from densevit.cli._measuring import add_measuring, make_folder, setting_from
+from densevit.cli._measuring import add_measuring, setting_from
+from densevit.files import writable_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,4 +35,4 @@ def run(args: Namespace) -> None:
         return
     setting = setting_from(args, args.small)
     rows = select(args.rows, setting.on_gpu)
-    run_rows(rows, setting, read_peers(args.against), make_folder(args.out))
+    run_rows(rows, setting, read_peers(args.against), writable_folder(args.out))

@@ -8,13 +8,13 @@ from typing import Any
 from mmengine import Config
 from mmengine.dist import is_main_process
 
-from densevit.checkpoints.format import replacing
 from densevit.configure.writing import config_text
 from densevit.console import say
 from densevit.engine import runs
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.session import session
 from densevit.errors import UserError
+from densevit.files import writable_folder, write_json
 from densevit.models.backbones.alternet import AlterNet
 from densevit.tasks import task_of
 
@@ -98,6 +98,5 @@ def _read_record(path: Path, settings: str) -> dict[str, Any]:
 
 def _write_record(path: Path, record: dict[str, Any]) -> None:
     if is_main_process():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+        writable_folder(path.parent, "--work-dir")
+        write_json(path, record)

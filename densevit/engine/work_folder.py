@@ -10,10 +10,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from densevit.checkpoints.format import replacing, write_checkpoint
+from densevit.checkpoints.format import write_checkpoint
 from densevit.checkpoints.reading import read_checkpoint
 from densevit.console import say, warn
 from densevit.errors import UserError
+from densevit.files import replacing, writable_folder
 
 LOCK_PATIENCE = 5  # seconds, for a run that has just been killed to be gone
 _CHECKPOINT = re.compile(r"(interim_)?(iter|epoch)_(\d+)\.pth")
@@ -22,12 +23,7 @@ _RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.pn
 
 class WorkFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise UserError(f"Cannot write to {path}: {error.strerror}. Give another --work-dir.") from error
+        self.path = writable_folder(path, "--work-dir")
         self.saving = FileLock(self.path / ".saving")  # several ranks may fail, and save, at once
 
     @contextmanager

@@ -71,7 +71,7 @@ class _Comparison:
         return found if isinstance(found, type) else None
 
     def compare(self, own: dict[str, Any], stated: dict[str, Any], path: str) -> None:
-        if bare(own) == bare(stated):
+        if _same(own, stated):
             return
         alike = self._take_the_same_arguments(own, stated)
         in_force = [arguments_of(self.kind(side)) | side for side in (own, stated)]
@@ -79,7 +79,7 @@ class _Comparison:
             mine, theirs = (side.get(key) for side in in_force)
             # A mean and a deviation come with the weights, since training may have adopted other ones.
             is_ignored = _IGNORED.fullmatch(str(key)) or (key in ("mean", "std") and mine and theirs)
-            if is_ignored or bare(mine) == bare(theirs):
+            if is_ignored or _same(mine, theirs):
                 continue
             are_parts = all(isinstance(side.get(key), dict) for side in (own, stated))
             if _TEST_SETTINGS.fullmatch(str(key)):
@@ -147,7 +147,7 @@ class _Comparison:
         if isinstance(mine, dict) and isinstance(theirs, dict):
             for key in dict.fromkeys([*mine, *theirs]):
                 self._note_changes(mine.get(key), theirs.get(key), f"{path}.{key}")
-        elif bare(mine) != bare(theirs):
+        elif not _same(mine, theirs):
             self.changed.append(f"{path} is {_shown(mine)}; {self.source} has {_shown(theirs)}.")
 
 
@@ -166,6 +166,10 @@ def _changes_values(step: Mapping[str, Any]) -> bool:
 def _settings(step: Mapping[str, Any]) -> Any:
     options = {key: value for key, value in step.items() if key != "transforms"}
     return bare(dict(options, type=str(step["type"]).rpartition(".")[2]))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bare(one) == bare(other)
 
 
 def _shown(value: Any) -> str:

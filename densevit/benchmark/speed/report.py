@@ -11,6 +11,7 @@ from densevit.benchmark.speed.row import Row
 from densevit.benchmark.tables import COLUMNS, conditions
 from densevit.console import table
 from densevit.engine.hardware.timing import Timing, duration
+from densevit.files import write_json
 
 
 def write_report(out: Path) -> None:
@@ -22,9 +23,7 @@ def write_report(out: Path) -> None:
     summaries = [speed_table(results) for results in tables]
     details = [part for results in tables for result in results for part in _details(result)]
     (out / "speed.md").write_text("\n\n".join(["# Speed", *summaries, *details]) + "\n", encoding="utf-8")
-    (out / "speed.json").write_text(
-        json.dumps([result for results in tables for result in results], indent=2)
-    )
+    write_json(out / "speed.json", [result for results in tables for result in results])
 
 
 def speed_table(results: Sequence[Figures]) -> str:

@@ -18,24 +18,22 @@ from densevit.benchmark.speed.ceiling import matmul_ceiling
 from densevit.benchmark.speed.report import speed_table, write_report
 from densevit.benchmark.speed.row import NotRun, Row, Trial
 from densevit.benchmark.speed.targets import judged
-from densevit.checkpoints.format import replacing
 from densevit.errors import UserError, first_line
+from densevit.files import writable_folder, write_json
 
 
 def run_rows(rows: Sequence[Row], setting: Setting, peers: Mapping[str, Config], out: Path) -> None:
     """A row that fails stops no other, and fails the run at its end. A missed target fails nothing."""
     conditions = setting.describe()
     # Rows measured under other conditions are kept, in tables of their own.
-    folder = out / "rows" / sha256(json.dumps(conditions).encode()).hexdigest()[:8]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = writable_folder(out / "rows" / sha256(json.dumps(conditions).encode()).hexdigest()[:8])
     ceiling = matmul_ceiling(setting)
     results: list[Figures] = []
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.name}", end="", file=sys.stderr, flush=True)
         began = time.monotonic()
         results.append({"name": row.name, "setting": conditions} | _run(row, setting, peers, ceiling))
-        with replacing(folder / f"{row.name}.json") as file:
-            file.write(json.dumps(results[-1], indent=2).encode())
+        write_json(folder / f"{row.name}.json", results[-1])
         write_report(out)
         ratio = f"{results[-1]['speedup']:.2f}x, " if "speedup" in results[-1] else ""
         print(f": {ratio}took {time.monotonic() - began:.0f} s", file=sys.stderr)

@@ -8,8 +8,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from densevit.checkpoints.format import plain, replacing
+from densevit.checkpoints.format import plain
 from densevit.console import warn
+from densevit.files import replacing, write_json
 
 Row = dict[str, float]
 
@@ -32,8 +33,7 @@ class History:
             warn(f"{path} is missing or unreadable, so the curves begin after step {step}.")
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / "history.json") as file:
-            file.write(json.dumps(dict(train=self.train, val=self.val)).encode())
+        write_json(folder / "history.json", dict(train=self.train, val=self.val), indent=None)
 
     def draw(self, folder: Path) -> None:
         # DETR repeats its losses for each decoder layer, as d0.loss_cls and so on.
