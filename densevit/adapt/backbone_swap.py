@@ -13,10 +13,9 @@ from densevit.adapt.probing import SIDE, Level, Weightless, build_weightless, ou
 from densevit.adapt.rewiring import Incompatible, as_list, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import import_densevit
-from densevit.errors import UserError
+from densevit.errors import UserError, first_line
 from densevit.models.backbones import create_backbone
 from densevit.models.backbones.base import Backbone, Weights
-from densevit.models.backbones.mixer import MLPMixer
 from densevit.models.build import model_class
 from densevit.tasks import task_of
 
@@ -59,7 +58,7 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
     if task_of(config).dense:
         changes += _connect(config, model, new, backbone)
         changes += _adapt_input(config, model, new, backbone)
-    elif isinstance(backbone, MLPMixer):
+    elif backbone.takes_one_size:
         views = [
             step for step in dicts_in(config.train_dataloader) if step.get("type") == "densevit.TrainView"
         ]
@@ -122,9 +121,8 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
             levels = output_levels(module, side=to_2tuple(old.get("img_size", SIDE))[0])
         return output_levels(build_weightless(pyramid, scope), levels) if pyramid else levels
     except Exception as error:  # the hosts' constructors can raise anything
-        cause = str(error).partition("\n")[0]
         raise Incompatible(
-            f"the outputs of its backbone {old['type']} could not be found ({cause})"
+            f"the outputs of its backbone {old['type']} could not be found ({first_line(error)})"
         ) from error
 
 
@@ -149,7 +147,7 @@ def _adapt_input(config: Config, model: Part, new: Part, backbone: Backbone) -> 
     new["output_norm"] = True
     crops = not task_of(config).varying_sizes(training=True)
     preprocessor = _preprocessors(config)[0]
-    if isinstance(backbone, MLPMixer):
+    if backbone.takes_one_size:
         if not crops or not preprocessor.get("size"):
             raise Incompatible("an MLP-Mixer takes one image size, and this config's images vary")
         new["image_size"] = size = tuple(preprocessor["size"])

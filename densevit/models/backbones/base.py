@@ -50,6 +50,7 @@ class Backbone(BaseModule):
     imagenet: ClassVar[Mapping[str, Weights]] = {}
     # What a classifier builds it with.
     classifier_options: ClassVar[Mapping[str, Any]] = dict(out_indices=(-1,))
+    takes_one_size = False  # its weights fix the input's size, which the argument `image_size` sets
     pooled_count = 1  # how many features `pooled` gives
 
     def __init__(

@@ -50,6 +50,7 @@ class MLPMixer(SingleStride):
     """Its weights fix the number of patches, so it takes images of `image_size` only."""
 
     family = "mixer"
+    takes_one_size = True
     archs: ClassVar = {
         "small": Sizes(512, 8),
         "base": Sizes(768, 12),
