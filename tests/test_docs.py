@@ -17,7 +17,7 @@ from tiny_runs import detr_config, segmentation_config
 from untrained import save_untrained
 
 from densevit import create_backbone
-from densevit.adapt.probing import build_weightless
+from densevit.adapt.probing import build_on_meta
 from densevit.analysis.loading import split_model
 from densevit.benchmark.speed.catalogue import select
 from densevit.cli import build_parser
@@ -159,7 +159,7 @@ def build_fragment(code, base, folder):
             assert DATASETS.build(config.dataset)[0]
     else:
         part = config.get("backbone") or config.model
-        assert list(build_weightless(part, config.get("default_scope")).parameters())
+        assert list(build_on_meta(part, config.get("default_scope")).parameters())
 
 
 @for_pages(lambda page: blocks(page, "python"))

@@ -9,7 +9,7 @@ from mmengine.utils import to_2tuple
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.adapt.optimiser_swap import swap_optimiser
-from densevit.adapt.probing import SIDE, Level, Weightless, build_weightless, output_levels
+from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
 from densevit.adapt.rewiring import Incompatible, as_list, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import import_densevit
@@ -30,7 +30,7 @@ DROP_PATH_RATE = 0.1
 
 def swap_backbone(config: Config, name: str) -> list[str]:
     """Edits `config` to use the backbone `name`, and returns the changes. A refusal changes nothing."""
-    with Weightless():
+    with MetaInit():
         backbone = create_backbone(name)
     draft = copy.deepcopy(config)
     try:
@@ -114,12 +114,12 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
         )
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
-        module = build_weightless(type(old)(plain), scope)
+        module = build_on_meta(type(old)(plain), scope)
         if isinstance(module, Backbone):
             levels = list(map(Level, module.out_channels, module.out_strides))
         else:
             levels = output_levels(module, side=to_2tuple(old.get("img_size", SIDE))[0])
-        return output_levels(build_weightless(pyramid, scope), levels) if pyramid else levels
+        return output_levels(build_on_meta(pyramid, scope), levels) if pyramid else levels
     except Exception as error:  # the hosts' constructors can raise anything
         raise Incompatible(
             f"the outputs of its backbone {old['type']} could not be found ({first_line(error)})"

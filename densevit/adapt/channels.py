@@ -7,7 +7,7 @@ import torch
 from mmengine import Config
 from torch import Tensor, nn
 
-from densevit.adapt.probing import SIDE, build_weightless
+from densevit.adapt.probing import SIDE, build_on_meta
 from densevit.checkpoints.bands import bands_of
 from densevit.errors import UserError
 from densevit.ops import backend
@@ -16,7 +16,7 @@ from densevit.ops import backend
 def check_channels(config: Config) -> None:
     """Runs the backbone, neck and heads without weights, as far as they run so."""
     try:
-        model: Any = build_weightless(config.model, config.get("default_scope")).eval()
+        model: Any = build_on_meta(config.model, config.get("default_scope")).eval()
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Conv2d):
                 layer.register_forward_pre_hook(partial(_check, name))

@@ -19,7 +19,7 @@ class Level(NamedTuple):
     stride: int
 
 
-class Weightless(TorchFunctionMode):
+class MetaInit(TorchFunctionMode):
     """Modules built under it have meta weights, so building is quick and takes no memory.
 
     Unlike `torch.device("meta")`, it leaves the small tensors that constructors read their numbers from.
@@ -36,8 +36,8 @@ class Weightless(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def build_weightless(part: Any, scope: str | None) -> nn.Module:
-    with DefaultScope.overwrite_default_scope(scope), Weightless():
+def build_on_meta(part: Any, scope: str | None) -> nn.Module:
+    with DefaultScope.overwrite_default_scope(scope), MetaInit():
         return MODELS.build(part).to("meta")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from densevit.adapt.probing import Level, build_weightless, output_levels
+from densevit.adapt.probing import Level, build_on_meta, output_levels
 from densevit.configure.overrides import dicts_in
 
 
@@ -38,7 +38,7 @@ def _rewire_neck(
 ) -> tuple[list[str], list[Level], list[Level]]:
     """The changes, and the neck's outputs before and after them: some necks pass their inputs on."""
     try:
-        before = output_levels(build_weightless(neck, scope), old)
+        before = output_levels(build_on_meta(neck, scope), old)
     except Exception:  # it needs compiled operations or several processes; such necks fix their outputs
         before = []
     changes = _set_inputs("neck", neck, old, new, required=True)
@@ -46,7 +46,7 @@ def _rewire_neck(
         widths = [*neck["in_channels"], *neck["out_channels"][len(old) :]]
         changes += _set("neck", neck, "out_channels", widths)
     try:
-        return changes, before, output_levels(build_weightless(neck, scope), new) if before else []
+        return changes, before, output_levels(build_on_meta(neck, scope), new) if before else []
     except Exception as error:  # the hosts' constructors can raise anything
         channels = [level.channels for level in new]
         raise Incompatible(

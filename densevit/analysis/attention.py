@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result
-from densevit.analysis.features import Tap
+from densevit.analysis.features import FeatureExtractor
 from densevit.layers.peg import PEG
 from densevit.layers.units import Unit
 from densevit.ops import backend
@@ -31,11 +31,11 @@ def attention_maps(
         `uniform` attention. `attention`: the matrix of one of those, the `block`-th from 0, for one `head`
         or for their mean. `positions`: the cosines between the first table's or PEG's position vectors.
     """
-    tap, spy = Tap(model), _Softmax()
-    square = [unit for unit in tap.units if unit.span]
+    extractor, spy = FeatureExtractor(model), _Softmax()
+    square = [unit for unit in extractor.units if unit.span]
     shown = square[min(block, len(square) - 1)] if square else None
-    table = next((unit.table for unit in tap.units if unit.table is not None), None)
-    peg = next((module for module in tap.backbone.modules() if isinstance(module, PEG)), None)
+    table = next((unit.table for unit in extractor.units if unit.table is not None), None)
+    peg = next((module for module in extractor.backbone.modules() if isinstance(module, PEG)), None)
     if not square and table is None and peg is None:
         raise NotApplicable("The model has no patch-to-patch attention matrix, position table or PEG layer.")
     sums: dict[Any, Tensor] = {}
@@ -58,20 +58,20 @@ def attention_maps(
         peg.proj.register_forward_hook(lambda module, inputs, output: add("peg", output.sum(0)))
     for images in batches:
         with backend.using("plain"), spy:
-            tap.visit(images, look)
+            extractor.visit(images, look)
         count += len(images)
 
-    tap.described()
+    extractor.described()
     result: Result = dict(units=[])
     for unit, grid in grids.items():
         heads = sums[unit] / count
         facts = dict(span=unit.span, grid=list(grid), uniform=_distances(grid).mean().item())
         result["units"].append(
-            dict(tap.seen[unit], locality=heads.mean().item(), heads=heads.tolist(), **facts)
+            dict(extractor.seen[unit], locality=heads.mean().item(), heads=heads.tolist(), **facts)
         )
     if shown in grids:
         matrix, kept = sums["attention"] / count, [min(side, LONGEST_SIDE) for side in grids[shown]]
-        result["attention"] = dict(name=tap.units[shown]["name"], grid=kept, matrix=matrix.tolist())
+        result["attention"] = dict(name=extractor.units[shown]["name"], grid=kept, matrix=matrix.tolist())
     if table is not None or "peg" in sums:
         result["positions"] = position_similarity(sums["peg"].permute(1, 2, 0) if table is None else table)
     notes = {

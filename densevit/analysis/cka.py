@@ -1,7 +1,7 @@
 """Mini-batch centred kernel alignment between units (Nguyen et al., arXiv 2010.15327)."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result
-from densevit.analysis.features import Tap, observe
+from densevit.analysis.features import FeatureExtractor, observe
 
 SMALLEST_BATCH = 4
 
@@ -21,12 +21,12 @@ def cka(model: nn.Module, batches: Iterable[Tensor], other: nn.Module | None = N
     """
     if other is None:
         return observe(model, batches, CKA())
-    taps, meters, between = (Tap(model), Tap(other)), (CKA(), CKA()), Alignment()
+    first, second = FeatureExtractor(model), FeatureExtractor(other)
+    meter = CKA(reference := CKA())
     for images in batches:
-        for tap, meter in zip(taps, meters, strict=True):
-            tap.feed(images, [meter])
-        between.add(meters[0].latest, meters[1].latest)
-    return between.result(taps[0].described(), taps[1].described())
+        first.feed(images, [reference])
+        second.feed(images, [meter])
+    return meter.between.result(first.described(), second.described())
 
 
 def hsic(k: Tensor, m: Tensor) -> Tensor:
@@ -59,10 +59,10 @@ class Alignment:
 
 
 class CKA:
-    """`latest` holds the last batch's Gram matrices, for comparison with another model's."""
+    """`between` compares with a `reference`: another model's meter, which takes each batch just before."""
 
-    def __init__(self) -> None:
-        self.alignment = Alignment()
+    def __init__(self, reference: Self | None = None) -> None:
+        self.reference, self.alignment, self.between = reference, Alignment(), Alignment()
 
     def measure(self, maps: Tensor) -> Tensor:
         # An offset changes nothing but the digits that are lost.
@@ -70,8 +70,10 @@ class CKA:
         return (rows @ rows.T).double().fill_diagonal_(0)
 
     def add(self, values: Sequence[Tensor]) -> None:
-        self.latest = torch.stack(list(values))
+        self.latest: Tensor = torch.stack(list(values))
         self.alignment.add(self.latest, self.latest)
+        if self.reference:
+            self.between.add(self.reference.latest, self.latest)
 
     def result(self, units: list[Result]) -> Result:
         return self.alignment.result(units, units)

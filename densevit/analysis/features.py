@@ -22,7 +22,7 @@ class Meter(Protocol):
     def result(self, units: list[Result]) -> Result: ...
 
 
-class Tap:
+class FeatureExtractor:
     """A copy of a model's backbone that shows its features. `seen` describes the units that have run."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -79,7 +79,7 @@ class MeanOverImages:
 
 def observe(model: nn.Module, batches: Iterable[Tensor], meter: Meter) -> Result:
     """A meter's result over batches of normalised images."""
-    tap = Tap(model)
+    extractor = FeatureExtractor(model)
     for images in batches:
-        tap.feed(images, [meter])
-    return meter.result(tap.described())
+        extractor.feed(images, [meter])
+    return meter.result(extractor.described())

@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from densevit.analysis.attention import attention_maps
 from densevit.analysis.catalogue import ANALYSES
-from densevit.analysis.cka import CKA, Alignment
+from densevit.analysis.cka import CKA
 from densevit.analysis.common import NotApplicable, Result
 from densevit.analysis.corruptions import Corrupted
-from densevit.analysis.features import Tap
+from densevit.analysis.features import FeatureExtractor
 from densevit.analysis.fit import fit_and_error
 from densevit.analysis.fourier import Fourier
 from densevit.analysis.hessian import hessian_spectrum
@@ -58,29 +58,27 @@ class Study:
 
     def _features(self, names: Sequence[str]) -> None:
         """One pass for all meters. The models go in step, so that CKA can compare them batch by batch."""
-        taps = {}
-        for index, subject in enumerate(self.subjects):
+        passes: list[_Pass] = []
+        for subject in self.subjects:
             with self._skipping(subject, *names):
-                taps[index] = Tap(subject.model)
-        meters = {index: {name: METERS[name]() for name in names} for index in taps}
-        groups = {index: self.subjects[index].feature_groups() for index in taps}
-        files = {index: _files(self.subjects[index], groups[index]) for index in taps}
-        first = min(taps, default=0)
-        between = {i: Alignment() for i in taps if "cka" in names and i != first and files[i] == files[first]}
-        for step in Progress(range(max(map(len, groups.values()), default=0)), "feature batch"):
-            for index, tap in taps.items():
-                if step < len(groups[index]):
-                    tap.feed(self.subjects[index].squares(groups[index][step]), list(meters[index].values()))
-                    if index in between:
-                        between[index].add(meters[first]["cka"].latest, meters[index]["cka"].latest)
-        for index, tap in taps.items():
-            for name, meter in meters[index].items():
-                with self._skipping(self.subjects[index], name):
-                    result = meter.result(tap.described())
-                    if name == "cka" and index in between:
-                        against = between[index].result(taps[first].described(), tap.described())
-                        result["against"] = dict(model=self.subjects[first].name, matrix=against["matrix"])
-                    self._keep(self.subjects[index], name, result)
+                meters = {name: METERS[name]() for name in names}
+                passes.append(
+                    _Pass(subject, FeatureExtractor(subject.model), subject.feature_groups(), meters)
+                )
+                if "cka" in names and len(passes) > 1 and passes[-1].files() == passes[0].files():
+                    meters["cka"].reference = passes[0].meters["cka"]
+        for step in Progress(range(max((len(each.groups) for each in passes), default=0)), "feature batch"):
+            for subject, extractor, groups, meters in passes:
+                if step < len(groups):
+                    extractor.feed(subject.squares(groups[step]), list(meters.values()))
+        for subject, extractor, _, meters in passes:
+            for name, meter in meters.items():
+                with self._skipping(subject, name):
+                    result = meter.result(extractor.described())
+                    if name == "cka" and meter.reference:
+                        against = meter.between.result(passes[0].extractor.described(), result["units"])
+                        result["against"] = dict(model=passes[0].subject.name, matrix=against["matrix"])
+                    self._keep(subject, name, result)
 
     def _attention(self, subject: Subject) -> Result:
         return attention_maps(subject.model, [subject.squares(subject.feature_groups()[0])])
@@ -135,9 +133,14 @@ class Study:
                 self._keep(subject, name, dict(skipped=str(reason)))
 
 
-def _files(subject: Subject, groups: list[list[int]]) -> list[list[str]]:
-    dataset = subject.test_set
-    return [[dataset.get_data_info(index)["img_path"] for index in group] for group in groups]
+class _Pass(NamedTuple):
+    subject: Subject
+    extractor: FeatureExtractor
+    groups: list[list[int]]
+    meters: dict[str, Any]
+
+    def files(self) -> list[list[str]]:
+        return [[self.subject.test_set.get_data_info(n)["img_path"] for n in group] for group in self.groups]
 
 
 def _stand_in(subject: Subject) -> str:

@@ -30,7 +30,7 @@ TOLERANCE = 1e-3  # of an output's largest value; for labels, the share that may
 OPSET = 18
 
 
-class Unfaithful(Exception):
+class ExportError(Exception):
     """The network did not export, or its graph computes something else."""
 
 
@@ -62,12 +62,12 @@ def write_onnx(network: Network, path: Path, size: Sequence[int] | None = None) 
     if not size:
         try:
             return _write(network, path, FREE_SHAPES)
-        except Unfaithful as error:
+        except ExportError as error:
             not_free = str(error)
     height, width = size or network.usual_size
     try:
         return replace(_write(network, path, [(1, height, width)]), not_free=not_free)
-    except Unfaithful as error:
+    except ExportError as error:
         raise UserError(f"This model cannot be exported, so nothing was written: {error}.") from error
 
 
@@ -76,7 +76,7 @@ def _write(network: Network, path: Path, shapes: Sequence[Shape]) -> Exported:
         with torch.no_grad():
             expected = [network(_images(shape, network.channels)) for shape in shapes]
     except (UserError, RuntimeError) as error:
-        raise Unfaithful(f"the model does not take the size ({_root_cause(error)})") from error
+        raise ExportError(f"the model does not take the size ({_root_cause(error)})") from error
     program = _trace(network, list(expected[0]), shapes[0], free=len(shapes) > 1)
     program.model.metadata_props.update(_stated_input(network))
     if network.classes:
@@ -116,7 +116,7 @@ def _trace(network: Network, outputs: list[str], shape: Shape, free: bool) -> to
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise Unfaithful(f"the exporter failed ({_root_cause(error)})") from error
+        raise ExportError(f"the exporter failed ({_root_cause(error)})") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
@@ -133,13 +133,13 @@ def _check(
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         results = [session.run(None, {"images": _images(shape, channels).numpy()}) for shape in shapes]
     except Exception as error:  # ONNX Runtime's errors share no base class
-        raise Unfaithful(f"ONNX Runtime failed ({_root_cause(error)})") from error
+        raise ExportError(f"ONNX Runtime failed ({_root_cause(error)})") from error
     differences = []
     for (_, height, width), outputs, torchs in zip(shapes, results, expected, strict=True):
         for found, (name, wanted) in zip(outputs, torchs.items(), strict=True):
             differences.append(_difference(found, wanted.numpy()))
             if not differences[-1] <= TOLERANCE:
-                raise Unfaithful(f"at {height}x{width}, its output {name} differs from torch's")
+                raise ExportError(f"at {height}x{width}, its output {name} differs from torch's")
     return max(differences)
 
 

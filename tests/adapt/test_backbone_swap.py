@@ -18,7 +18,7 @@ from mmseg.structures import SegDataSample
 from tiny_backbones import FAMILIES, TINY
 
 from densevit.adapt.backbone_swap import swap_backbone
-from densevit.adapt.probing import build_weightless
+from densevit.adapt.probing import build_on_meta
 from densevit.cli import main
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
@@ -174,7 +174,7 @@ def test_refuses_with_the_reason_and_changes_nothing(source, name, reason):
 
 def run_weightless(config):
     """Builds the model and passes a batch through it, as far as meta tensors can go."""
-    model = build_weightless(config.model, config.default_scope).eval()
+    model = build_on_meta(config.model, config.default_scope).eval()
     size = config.model.get("backbone", {}).get("image_size")
     size = size or (224 if task_of(config).name == "classification" else 512)
     images = torch.empty(2, 3, *((size, size) if isinstance(size, int) else size), device="meta")
@@ -291,7 +291,7 @@ def outcome(config):
             run_weightless(original)
         except Exception:
             try:
-                build_weightless(config.model, config.default_scope)
+                build_on_meta(config.model, config.default_scope)
             except Exception:
                 return "unavailable", repr(error)
             return "builds", f"not run: {error!r}"

@@ -19,7 +19,7 @@ from torch import nn
 from densevit.analysis.attention import attention_maps
 from densevit.analysis.cka import CKA, cka
 from densevit.analysis.common import NotApplicable, units_of
-from densevit.analysis.features import Tap
+from densevit.analysis.features import FeatureExtractor
 from densevit.analysis.fourier import Fourier, fourier
 from densevit.analysis.hessian import hessian_spectrum
 from densevit.analysis.landscape import loss_landscape
@@ -43,7 +43,7 @@ OTHERS = {
 
 
 def features(model, images):
-    return list(Tap(model).visit(images, lambda unit, maps: maps.clone()).values())
+    return list(FeatureExtractor(model).visit(images, lambda unit, maps: maps.clone()).values())
 
 
 def total(images):
@@ -59,7 +59,7 @@ def total(images):
 def test_every_unit_gives_a_map_and_every_lesion_tells(name):
     model = OTHERS[name]() if name in OTHERS else tiny(name, (64, 96))
     scrambled(nn.Sequential(model))
-    images, tap = torch.randn(1, 3, 64, 96).double(), Tap(model)
+    images, tap = torch.randn(1, 3, 64, 96).double(), FeatureExtractor(model)
     shapes = tap.visit(images, lambda unit, maps: maps.shape)
     assert list(shapes) == list(tap.units)
     assert all(len(shape) == 4 and 3 * shape[2] == 2 * shape[3] for shape in shapes.values())
@@ -185,7 +185,7 @@ def test_the_model_is_bit_identical_afterwards(interrupted):
 
 
 def test_nothing_is_kept_from_one_batch_to_the_next():
-    tap, meters, made = Tap(tiny("vit", (16, 16))), [Fourier(), Variance(), CKA()], []
+    tap, meters, made = FeatureExtractor(tiny("vit", (16, 16))), [Fourier(), Variance(), CKA()], []
 
     class Watched:
         def measure(self, maps):

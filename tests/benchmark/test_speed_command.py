@@ -10,7 +10,7 @@ from densevit import cli
 from densevit.benchmark.speed import catalogue
 from densevit.benchmark.speed.catalogue import ROWS, select
 from densevit.benchmark.speed.kernel_calls import KERNELS
-from densevit.benchmark.speed.row import Row, agreeing
+from densevit.benchmark.speed.row import Row, within_tolerance
 
 # One row of each kind runs by default, and the others with the slow tests.
 QUICK = ["upernet-swin-predict", "detr-loss", "sasa", "evaluation"]
@@ -110,7 +110,7 @@ def test_parts_add_up_and_a_failure_loses_nothing(tmp_path, add_row):
 
     for name in ("made-a", "made-b", "made-c"):
         add_row(name, lambda trial: dict(sides=dict(ours=side(1.0))))
-    add_row("made-b", lambda trial: agreeing(float("nan")))
+    add_row("made-b", lambda trial: within_tolerance(float("nan")))
     add_row("made-d", interrupted)
     assert "not run" in speed(tmp_path, "tests")["tests"]["note"]
     with pytest.raises(SystemExit, match="These rows failed: made-b"):

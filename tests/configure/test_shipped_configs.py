@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from densevit.adapt.probing import build_weightless
+from densevit.adapt.probing import build_on_meta
 from densevit.configure.loading import load_config, shipped_configs
 from densevit.tasks import task_of
 
@@ -60,7 +60,7 @@ def zoo():
 @pytest.mark.parametrize("name", shipped_configs())
 def test_builds_with_the_published_size(name):
     config = load_config(name)
-    model = build_weightless(config.model, config.default_scope)
+    model = build_on_meta(config.model, config.default_scope)
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     assert count > 0
     if task_of(config).name != "classification" and name != "demo":

@@ -12,7 +12,7 @@ from densevit.engine.batches.workers import Batch
 from densevit.engine.hardware.device import map_tensors, to_device
 from densevit.engine.step import TrainStep
 from densevit.engine.training import monitor
-from densevit.engine.training.readout import Readout
+from densevit.engine.training.delayed_scalars import DelayedScalars
 from densevit.models.build import build_model
 
 ADAMW = dict(optimizer=dict(type="AdamW", lr=1e-3, weight_decay=0.5, eps=1e-3), clip_grad=dict(max_norm=0.05))
@@ -99,7 +99,7 @@ def test_a_run_of_skipped_steps_stops_with_a_message(upernet, tmp_path, monkeypa
 def test_a_segmentation_step_never_waits(upernet, precision, device):
     config = load_config(upernet)
     step = TrainStep(to_device(build_model(config), torch.device(device)), ADAMW, precision)
-    readout, batches = Readout(delay=2), first_batches(config, 2)
+    readout, batches = DelayedScalars(delay=2), first_batches(config, 2)
     step(batches)
 
     def work():
@@ -114,13 +114,13 @@ def test_a_segmentation_step_never_waits(upernet, precision, device):
 
 
 def test_log_values_arrive_late_but_whole():
-    readout = Readout(delay=2)
+    readout = DelayedScalars(delay=2)
     rows = [readout.exchange({"loss": torch.tensor(float(n))}, flush=n == 3) for n in range(4)]
     assert [[row["loss"] for row in due] for due in rows] == [[], [], [0], [1, 2, 3]]
 
 
 def test_a_run_with_a_gpus_delay_logs_every_step(upernet, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "Readout", lambda delay: Readout(2))
+    monkeypatch.setattr(monitor, "DelayedScalars", lambda delay: DelayedScalars(2))
     train(upernet, tmp_path)
     losses = [row["loss"] for row in history(finished)["train"]]
     late = [row["loss"] for row in history(tmp_path)["train"] if "loss" in row]

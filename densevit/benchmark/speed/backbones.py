@@ -14,7 +14,7 @@ from densevit.benchmark.measurement import WARMUP_CALLS, Figures, Side, measure
 from densevit.benchmark.models import exact_convolutions, random_model, relative_error, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.peers import MISSING
-from densevit.benchmark.speed.row import NotRun, Trial, agreeing
+from densevit.benchmark.speed.row import NotRun, Trial, within_tolerance
 from densevit.benchmark.speed.whole_models import CHECKED_SIZE, SMALL_SIZE
 from densevit.benchmark.steps import accelerated
 from densevit.engine.acceleration.workload import Workload
@@ -42,7 +42,7 @@ def backbone(name: str, size: Size, batches: tuple[int, int], trial: Trial) -> F
             crop = x[:1, :, : CHECKED_SIZE[0], : CHECKED_SIZE[1]]
             for model in (ours, exact):
                 model.eval()
-            result["error"] = agreeing(relative_error(ours(crop), exact(crop)))
+            result["error"] = within_tolerance(relative_error(ours(crop), exact(crop)))
         candidates = {library: _side(peer.to(setting.device), x, setting) for library, peer in peers.items()}
         library = _fastest(candidates, setting)
         sides["peer"] = candidates[library]
@@ -66,7 +66,7 @@ def classifier(name: str, timm_name: str, trial: Trial) -> Figures:
     peer = timm.create_model(timm_name, num_classes=0).to(setting.device)
     ours.load_state_dict(peer.state_dict())
     with torch.no_grad(), exact_convolutions():
-        error = agreeing(relative_error(ours.eval().pooled(x[:1]), [peer.eval()(x[:1])]))
+        error = within_tolerance(relative_error(ours.eval().pooled(x[:1]), [peer.eval()(x[:1])]))
     sides = {"peer": _side(peer, x, setting)} | _our_sides(ours, x, setting, "pooled")
     result = {"work": f"{name}, {count}x224x224", "note": "peer: timm", "error": error}
     return result | {"sides": measure(sides, setting, trial.counts)}

@@ -12,7 +12,7 @@ import torch
 from pycocotools import mask as mask_codec
 
 from densevit.benchmark.measurement import Figures, timed
-from densevit.benchmark.speed.row import Trial, agreeing
+from densevit.benchmark.speed.row import Trial, within_tolerance
 from densevit.tasks.detection import OBJECTS, random_boxes
 
 SIZE = (480, 640)
@@ -43,7 +43,7 @@ def coco_scoring(trial: Trial) -> Figures:
         sides = {"ours": timed(lambda: evaluate(CocoMetric)), "peer": timed(lambda: evaluate(StockMetric))}
     # mmdet rounds to three places.
     error = max(abs(round(scores[CocoMetric][key], 3) - value) for key, value in scores[StockMetric].items())
-    return {"work": f"{count} images x {DETECTIONS} detections", "error": agreeing(error), "sides": sides}
+    return dict(work=f"{count} images x {DETECTIONS} detections", error=within_tolerance(error), sides=sides)
 
 
 def _generate(count: int, file: Path) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from densevit.benchmark.models import exact_convolutions, relative_error
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.kernel_calls import KERNELS
 from densevit.benchmark.speed.peers import STOCK
-from densevit.benchmark.speed.row import NotRun, Trial, agreeing
+from densevit.benchmark.speed.row import NotRun, Trial, within_tolerance
 from densevit.configure.loading import load_config
 from densevit.engine.acceleration.prover import Prover, has_trials
 from densevit.engine.acceleration.workload import FastPath, Workload
@@ -49,7 +49,7 @@ def detr_loss(trial: Trial) -> Figures:
         return work
 
     ours, peer = loss_of("densevit.DETRHead"), loss_of("DETRHead")
-    error = agreeing(relative_error(ours(), peer()))
+    error = within_tolerance(relative_error(ours(), peer()))
     sides = measure({"ours": Side(ours), "peer": Side(peer)}, _often(trial.setting), trial.counts)
     return {"work": "6 layers, 2 images, 100 queries, fp32", "error": error, "sides": sides}
 
@@ -112,7 +112,7 @@ def _compare(
         if ours[0].is_floating_point()
         else (ours[0] != theirs[0]).float().mean().item()
     )
-    agreeing(error)
+    within_tolerance(error)
     del ours, theirs
     if cast:
         inputs = [

@@ -52,7 +52,7 @@ class NotRun(Exception):
     """Says why this machine cannot run a row."""
 
 
-def agreeing(error: float) -> float:
+def within_tolerance(error: float) -> float:
     """Timing a different function would mean nothing."""
     if not error <= TOLERANCE:
         raise UserError(

@@ -17,7 +17,7 @@ from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.ceiling import matmul_ceiling
 from densevit.benchmark.speed.report import speed_table, write_report
 from densevit.benchmark.speed.row import NotRun, Row, Trial
-from densevit.benchmark.speed.targets import judged
+from densevit.benchmark.speed.targets import with_targets
 from densevit.errors import UserError, first_line
 from densevit.files import writable_folder, write_json
 
@@ -50,7 +50,7 @@ def _run(row: Row, setting: Setting, peers: Mapping[str, Config], ceiling: float
     torch.manual_seed(0)
     try:
         with setting.applied():
-            return judged(row, row.run(Trial(setting, peers, counts)), setting, ceiling)
+            return with_targets(row, row.run(Trial(setting, peers, counts)), setting, ceiling)
     except NotRun as reason:
         return {"note": f"not run: {reason}"}
     except Exception as error:

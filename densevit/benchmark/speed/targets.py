@@ -8,7 +8,7 @@ from densevit.benchmark.setting import Setting
 from densevit.benchmark.speed.row import Row
 
 
-def judged(row: Row, result: Figures, setting: Setting, ceiling: float) -> Figures:
+def with_targets(row: Row, result: Figures, setting: Setting, ceiling: float) -> Figures:
     """Adds the speed-up, the targets, the share of the ceiling, and the steps that repay compiling."""
     sides = result["sides"]
     if not sides:

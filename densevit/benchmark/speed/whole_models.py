@@ -6,7 +6,7 @@ from dataclasses import replace
 from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.speed.peers import MISSING, configs_for
-from densevit.benchmark.speed.row import NotRun, Trial, agreeing
+from densevit.benchmark.speed.row import NotRun, Trial, within_tolerance
 from densevit.benchmark.steps import our_step, stock_step
 from densevit.errors import UserError
 from densevit.tasks import task_of
@@ -44,7 +44,7 @@ def step(
         theirs = random_model(peer, size).to(setting.device)
         if not share_weights(ours, theirs):
             raise UserError(f"the weights of {peer.filename} do not fit {name}, so it is another model")
-        result["error"] = agreeing(output_error(ours, theirs, config, min(size, CHECKED_SIZE)))
+        result["error"] = within_tolerance(output_error(ours, theirs, config, min(size, CHECKED_SIZE)))
         sides["peer"] = stock_step(theirs, peer, batch, setting, training, compiled)
     if setting.compile != "off":
         sides["eager"] = our_step(deepcopy(ours), config, batch, setting.eager, training)

@@ -9,8 +9,8 @@ from torch import Tensor, distributed
 
 from densevit.console import Progress, log_to_file, warn
 from densevit.engine.step import TrainStep
+from densevit.engine.training.delayed_scalars import DelayedScalars
 from densevit.engine.training.history import describe, scalars
-from densevit.engine.training.readout import Readout
 from densevit.engine.training.state import TrainState
 from densevit.engine.training.stopping import StopRequest
 from densevit.errors import UserError
@@ -28,7 +28,7 @@ class Monitor:
         self.state, self.step, self.stop, self.visualizer = state, step, stop, visualizer
         # A short run still gets a curve.
         self.interval = max(1, min(interval, state.max_iters // 20))
-        self.readout = Readout(GPU_DELAY if step.device.type == "cuda" else 0)
+        self.delayed = DelayedScalars(GPU_DELAY if step.device.type == "cuda" else 0)
         self.first = state.iter + 1
         self.progress = self._progress_from(state.iter)
         self.unlogged: dict[str, list[float]] = defaultdict(list)
@@ -50,7 +50,7 @@ class Monitor:
         else:
             self.stop_signal = self.stop.number
         is_last = number == state.max_iters
-        for row in self.readout.exchange(values, flush=is_last):
+        for row in self.delayed.exchange(values, flush=is_last):
             self._receive(row)
         is_due = is_last or number % self.interval == 0
         shown = self.latest | (self._log(number) if is_due else {})
@@ -81,7 +81,7 @@ class Monitor:
                 "checkpoints hold no such step."
             )
         if self.skips_in_a_row == 1 and self.step.precision != "fp16":  # which tries larger loss scales
-            number = self.state.iter + 1 - len(self.readout.pending)
+            number = self.state.iter + 1 - len(self.delayed.pending)
             warn(f"Skipped step {number}: its loss or gradients are not finite.")
 
     def _log(self, number: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 from mmengine import Config
 from mmengine.hooks import Hook
 
-from densevit.adapt.probing import build_weightless, output_levels
+from densevit.adapt.probing import build_on_meta, output_levels
 from densevit.console import say
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import create_backbone
@@ -109,7 +109,7 @@ def _channels(model: Any, config: Config) -> list[int]:
     if isinstance(backbone, Backbone) and getattr(backbone, "in_channels", 3) == 3:
         return list(backbone.out_channels)
     try:
-        copy = build_weightless(config.model.backbone, config.get("default_scope"))
+        copy = build_on_meta(config.model.backbone, config.get("default_scope"))
         return [level.channels for level in output_levels(copy, side=task_of(config).usual_size(config)[0])]
     except (AttributeError, TypeError, RuntimeError, IndexError) as error:
         raise UserError(

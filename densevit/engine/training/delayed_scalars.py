@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Readout:
+class DelayedScalars:
     """Hands values back `delay` steps later, when a GPU has finished them and still has work queued.
 
     The delay is fixed, so that every process learns of a skipped step or a stop at the same step.
