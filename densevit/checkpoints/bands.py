@@ -7,9 +7,13 @@ from densevit.checkpoints.reading import State
 
 
 def bands_of(model: nn.Module) -> int:
-    """The channels of its images. Its first layer reads them, and no other reads three."""
+    """The channels of its images. Its first layer reads them, and no other mixes three."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
-    inputs = [layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels for layer in layers]
+    inputs = [
+        layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
+        for layer in layers
+        if getattr(layer, "groups", 1) == 1
+    ]
     return 3 if 3 in inputs or not inputs else inputs[0]
 
 

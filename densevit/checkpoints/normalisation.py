@@ -1,6 +1,7 @@
 """Weights work only on pixels normalised as in their training, so a model takes that over with them."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ def set_normalisation(model: nn.Module, source: Source, stated: Normalisation) -
         own, wanted = _read(preprocessor), _as_tensor(stated, source)
         if bands_of(model) != 3:  # its bands have no colours, and share one mean and one deviation
             wanted = wanted.mean(1, keepdim=True)
+            for key in filter(partial(hasattr, preprocessor), _NONE):  # a config for colours gives three
+                setattr(preprocessor, key, getattr(preprocessor, key).mean(0, keepdim=True))
         elif own.get("bgr", False) != bool(stated.get("bgr")):
             order = "BGR" if stated.get("bgr") else "RGB"
             raise UserError(

@@ -72,7 +72,7 @@ def image_kind_of(config: Config | dict[str, Any]) -> dict[str, Any] | None:
     return next((step.get("kind") for step in image_loaders(test_set_of(config))), None)
 
 
-def replace_steps(config: Config, **types: str) -> None:
+def replace_steps(config: Config | dict[str, Any], **types: str) -> None:
     """Puts our step, which takes no options, in place of each of the hosts' in every pipeline."""
     for step in dicts_in(list(config.values())):
         if isinstance(step.get("type"), str) and (ours := types.get(step["type"].rpartition(".")[2])):

@@ -19,7 +19,7 @@ from densevit.configure.merging import (
     nested,
 )
 from densevit.configure.overrides import SPLITS, datasets_in, move_data
-from densevit.configure.parts import class_counts, image_loaders
+from densevit.configure.parts import class_counts, image_loaders, replace_steps
 from densevit.errors import UserError, unknown_name
 
 Values = dict[str, Any]
@@ -78,6 +78,7 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
         loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
         places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
     elif name == "image_kind":
+        replace_steps(values, LoadImageFromFile="densevit.LoadImage")
         places = [(step, "kind") for step in image_loaders(values)]
     elif name == "num_classes" and not copies:
         places = [(part, key) for part, key, _ in class_counts(values)]

@@ -1,8 +1,9 @@
 """Opens image files, within the limits. Pillow reads pictures, and tifffile and libpng the values it cuts."""
 
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +21,8 @@ ImageSource = str | os.PathLike[str] | Image.Image
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH = 24  # the byte that holds the bits of a sample
 _GDAL_NODATA = 42113
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # or odd tags are printed at every reading
 
 
 class Raster(NamedTuple):
@@ -133,22 +136,28 @@ def _read_tiff(name: str, file: IO[bytes]) -> Raster | None:
         parts = [page.asarray(squeeze=False, maxworkers=1).transpose(2, 3, 0, 1, 4) for page in pages]
         parts = [part.reshape(height, width, -1) for part in parts]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
-        nodata = float(first.nodata) if _GDAL_NODATA in first.tags else None
+        nodata = None
+        with suppress(TypeError, ValueError):  # tifffile's own reading is 0 where it fails
+            nodata = float(first.tags.valueof(_GDAL_NODATA))
         raster = _upright(first.tags.valueof("Orientation"), values, nodata=nodata)
     if len(pages) > 1:
         return raster._replace(shown=0)
-    marked = (*first.extrasamples, EXTRASAMPLE.UNASSALPHA)[0]  # OpenCV does not mark its alpha
-    extra = marked if bands == colours + 1 else None
-    if extra is not None and values.dtype.kind == "u" and (values[..., -1] == opaque(values)).all():
-        return raster._replace(values=raster.values[..., :-1], shown=colours)
-    premultiplied = extra == EXTRASAMPLE.ASSOCALPHA
-    alpha = premultiplied or (extra == EXTRASAMPLE.UNASSALPHA and not _is_measured(values))
-    shown = colours if alpha or colours == 3 else bands * (bands in (1, 3))
+    last = (EXTRASAMPLE.UNASSALPHA, *first.extrasamples)[-1]  # OpenCV does not mark its alpha
+    is_marked = (
+        bands > max(colours, 1) and last != EXTRASAMPLE.UNSPECIFIED and (first.extrasamples or bands == 4)
+    )
+    premultiplied = last == EXTRASAMPLE.ASSOCALPHA
+    alpha = premultiplied or bool(is_marked and not _is_measured(values))
+    if alpha and (values[..., -1] == opaque(values[..., -1])).all():
+        raster, bands, alpha = raster._replace(values=raster.values[..., :-1]), bands - 1, False
+    shown = 3 if colours == 3 else (bands - alpha) * (bands - alpha in (1, 3))
     return raster._replace(alpha=alpha, premultiplied=premultiplied, shown=shown)
 
 
-def opaque(values: np.ndarray) -> float:
-    return np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 1.0
+def opaque(alpha: np.ndarray) -> float:
+    """The value that hides all. A wide type may hold the alpha of a narrower one."""
+    most = float(np.fmax.reduce(alpha, axis=None, initial=0))
+    return 1 if alpha.dtype.kind == "f" and most <= 1 else max(2 ** int(most).bit_length() - 1, 255)
 
 
 def _is_measured(values: np.ndarray) -> bool:
@@ -157,10 +166,10 @@ def _is_measured(values: np.ndarray) -> bool:
     Transparency is opaque over some of the image, or smooth, or else is what draws a picture in one ink.
     """
     rows = np.nan_to_num(values[:: len(values) // 64 + 1].astype(np.float64))
-    band = rows[..., -1]
-    if (band == opaque(values)).mean() > 0.05 or not np.ptp(rows[..., :-1], axis=(0, 1)).any():
+    band, full = rows[..., -1], opaque(values[..., -1])
+    if (band == full).mean() > 0.05 or not np.ptp(rows[..., :-1], axis=(0, 1)).any():
         return False
-    between = (band > 0) & (band != opaque(values))
+    between = (band > 0) & (band != full)
     bends = np.abs(np.diff(band, 2))[between[:, 1:-1]]
     return between.mean() > 0.1 and bends.size > 0 and bends.mean() > (values.dtype.kind != "f")
 

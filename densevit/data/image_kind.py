@@ -126,9 +126,10 @@ def flatness(kind: ImageKind | None, image: Profile) -> str | None:
 def to_levels(raster: Raster, kind: ImageKind | None) -> np.ndarray:
     """A new (H, W, channels) uint8 array, on white, for an image that fits. Three channels are BGR."""
     values, bands = raster.values, kind.bands if kind else raster.shown
-    kind = kind or ImageKind(bands, values.dtype.name, 0, opaque(values) + 1)
+    kind = kind or ImageKind(bands, values.dtype.name, 0, 256**values.itemsize)
     low, high = kind.bounds.astype(np.result_type(values.dtype, np.float32))
     alpha = raster.alpha and bands < values.shape[2]
+    full = opaque(values[..., -1]) if alpha else 1
     is_plain = values.dtype == np.uint8 and (kind.low, kind.high) == (0, 256) and not alpha
     levels = np.empty((*values.shape[:2], kind.channels), np.uint8)
     rows = _AT_ONCE // values[0].size + 1
@@ -137,7 +138,7 @@ def to_levels(raster: Raster, kind: ImageKind | None) -> np.ndarray:
         if not is_plain:
             part = np.floor((np.fmin(np.fmax(part, low), high) - low) * (256 / (high - low))).clip(max=255)
         if alpha:
-            cover = np.nan_to_num(values[top : top + rows, :, -1:] / opaque(values)).clip(0, 1)
+            cover = np.nan_to_num(values[top : top + rows, :, -1:] / full).clip(0, 1)
             part = np.rint(part * (1 if raster.premultiplied else cover) + 255 * (1 - cover)).clip(max=255)
         for channel in range(kind.channels):  # several times as fast as one copy with its last axis reversed
             levels[top : top + rows, :, channel] = part[..., {1: 0, 3: 2 - channel}.get(bands, channel)]

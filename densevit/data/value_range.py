@@ -7,6 +7,7 @@ import numpy as np
 from densevit.data.decoding import Raster
 
 _FILLS = (-32768, -32767, -9999, 32767, 65535)  # what stands for "no data", often without a tag that says so
+_HUGE = 1e30  # so do the ends of floating point
 _TAIL = 0.001  # the share of pixels at each end that may be hot or dead
 _MARGIN = 0.25  # how far the range follows the tails, as a share of its width
 _FAR = 4  # in widths of the rest: a value that lies alone out there is a fill
@@ -20,7 +21,9 @@ def sample_of(raster: Raster, bands: int, pixels: int) -> list[np.ndarray]:
     if raster.alpha and bands < grid.shape[2]:
         grid = grid[grid[..., -1] > 0]
     columns = grid.reshape(-1, grid.shape[-1]).T[:bands].astype(np.float64)
-    return [column[np.isfinite(column) & (column != raster.nodata)] for column in columns]
+    nodata = np.nan if raster.nodata is None else raster.nodata  # the tag's text may be rounded
+    real = (np.abs(columns) < _HUGE) & ~np.isclose(columns, nodata, rtol=1e-7, atol=0)
+    return [column[kept] for column, kept in zip(columns, real, strict=True)]
 
 
 def usual_range(sample: np.ndarray) -> tuple[float, float, int]:

@@ -94,13 +94,17 @@ class RandAugment:
         if not 0 <= magnitude <= 10:
             raise UserError(f"RandAugment's magnitude is from 0 to 10, not {magnitude}.")
         self.operations, self.magnitude, self.std = operations, magnitude, std
-        self.levels = [v2.RandAugment(1, level, 101, mode, fill=128) for level in range(101)]
+        self.levels, self.for_tensors = (  # torchvision turns and shears no tensor bicubically
+            [v2.RandAugment(1, level, 101, each, fill=128) for level in range(101)]
+            for each in (mode, InterpolationMode.BILINEAR)
+        )
 
-    def __call__(self, image: Image.Image) -> Image.Image:
+    def __call__(self, image: Any) -> Any:
+        levels = self.levels if isinstance(image, Image.Image) else self.for_tensors
         for _ in range(self.operations):
             if torch.rand(()) < 0.5:
                 magnitude = (self.magnitude + self.std * torch.randn(())).clamp(0, 10)
-                image = self.levels[round(10 * magnitude.item())](image)
+                image = levels[round(10 * magnitude.item())](image)
         return image
 
 

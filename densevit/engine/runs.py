@@ -27,12 +27,14 @@ from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
+from densevit.tasks import task_of
 from densevit.trained import load_trained
 
 
 def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "auto") -> Path:
     """Returns the last checkpoint."""
     _require(config, "train_dataloader", "train_cfg", "optim_wrapper")
+    task_of(config).mend(config)
     with _session(config, device) as chosen:
         splits = ["train", "val"] if config.get("val_dataloader") else ["train"]
         notes = check_config(config, splits)

@@ -29,7 +29,7 @@ def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_scor
     threads = THREADS[predictor.device.type]
 
     def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
-        readings = _ahead(read_image, ([job.path] for job in jobs), threads)
+        readings = _ahead(read_image, ([job.path, predictor.image_kind] for job in jobs), threads)
         for job, read in zip(Progress(jobs, "image"), readings, strict=True):
             culprit = ""  # the reader's messages name the file already
             try:

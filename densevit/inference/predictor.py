@@ -17,8 +17,9 @@ from mmengine.dataset import Compose
 from PIL import Image
 
 from densevit.checkpoints.reading import Source
-from densevit.configure.parts import test_set_of
+from densevit.configure.parts import image_kind_of, test_set_of
 from densevit.console import quiet
+from densevit.data.image_kind import ImageKind
 from densevit.data.inputs import Input, read_input
 from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.hardware.device import autocast, choose_device, to_device
@@ -83,6 +84,7 @@ class Predictor:
                 self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
             trained = load_trained(given, file)
             self.config, self.naming = trained.config, trained.naming
+            self.image_kind = ImageKind.of(image_kind_of(trained.config))
             self.precision = precision_for(trained.model, given, precision, self.device, training=False)
             self.model = to_device(trained.model, self.device)
             self._predict = partial(_predict, self.task, self.naming)
@@ -104,17 +106,18 @@ class Predictor:
         return self.naming.classes
 
     def __call__(self, images: Input | Iterable[Input]) -> Any:
-        """The result for a path, a PIL image or an RGB array. Several of them, or a folder, give a list."""
+        """The result for a path, a PIL image or an array. Several of them, or a folder, give a list."""
         single = str | bytes | os.PathLike | Image.Image | np.ndarray | torch.Tensor
         if isinstance(images, Iterable) and not isinstance(images, single):
             return [self(image) for image in images]
         path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
         if path and path.is_dir():
             return self(images_in(path) or refuse_empty([path]))
-        return replace(self.predict_pixels(read_input(path or images)), path=path)  # type: ignore[arg-type]
+        pixels = read_input(path or images, self.image_kind)  # type: ignore[arg-type]
+        return replace(self.predict_pixels(pixels), path=path, image_kind=self.image_kind)
 
     def predict_pixels(self, pixels: np.ndarray) -> Any:
-        """The result for a BGR array from `read_input`, which is left unchanged."""
+        """The result for an array from `read_input`, which is left unchanged."""
         if not self.task.in_windows or self.window is None or max(pixels.shape[:2]) <= self.window:
             return self._predict_whole(pixels)
         with self._console():

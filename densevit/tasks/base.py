@@ -74,7 +74,8 @@ class Task(ABC):
     def random_batch(self, config: Config, images: int, size: Size, labelled: bool) -> dict[str, Any]:
         """As a loader would collate it. It is seeded, so the same for any two configs of one class count."""
         random = np.random.default_rng(0)
-        pixels = random.integers(256, size=(images, 3, *size), dtype=np.uint8)
+        channels = (config.model.get("backbone") or {}).get("in_channels", 3)
+        pixels = random.integers(256, size=(images, channels, *size), dtype=np.uint8)
         classes = next((part["num_classes"] for part in dicts_in(config.model) if "num_classes" in part), 1)
         samples = [self.random_labels(random, size, classes) for _ in range(images)]
         shapes = dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0))
@@ -97,6 +98,9 @@ class Task(ABC):
     @abstractmethod
     def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
         """Paints a training sample's labels over its image, which was resized by `zoom`."""
+
+    def mend(self, config: Config) -> None:  # noqa: B027
+        """Replaces or refuses the host's parts that would give this config wrong results without a word."""
 
     def train_loader(self, config: Config) -> dict[str, Any]:
         """The config's `train_dataloader`, or a copy that gives the same samples with less work."""

@@ -22,6 +22,7 @@ from densevit.configure.parts import require_parts, test_set_of
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
+from densevit.tasks import task_of
 from densevit.tasks.results import Naming
 from densevit.trained.naming import find_naming
 from densevit.trained.reconciling import reconcile
@@ -94,6 +95,7 @@ def open_model(
         raise UserError("A config holds no weights. Give a model's file, alone or after the config.")
     if data_root:
         set_data_root(found, data_root)
+    task_of(found).mend(found)
     return found, file
 
 

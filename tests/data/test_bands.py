@@ -138,6 +138,25 @@ def test_a_fourth_band_of_measurements_stays_a_band(tmp_path, marked):
     np.testing.assert_array_equal(read_image(path), levels[..., 2::-1])
 
 
+@pytest.mark.parametrize("full", [255, 65535])
+@pytest.mark.parametrize("hidden", [0, 10])
+def test_alpha_after_any_bands_is_no_band(tmp_path, full, hidden):
+    levels, alpha = noise(5), np.full((37, 50), full, np.uint16)
+    alpha[:hidden] = 0
+    extras = dict(planarconfig="contig", extrasamples=["unspecified"] * 4 + ["unassalpha"])
+    path = tiff(tmp_path / "a.tif", np.dstack([levels * np.uint16(16), alpha]), **GREY, **extras)
+    levels[:hidden] = 255
+    assert inspect_image(str(path))[3][0] == 5
+    np.testing.assert_array_equal(read_image(path, ImageKind(5, "uint16", 0, 4096)), levels)
+
+
+@pytest.mark.parametrize("fill", [300, -3.4e38])
+def test_a_tagged_fill_is_not_in_the_range(tmp_path, fill):
+    values = np.float32([[0, 0.5, 1, np.nan, np.inf, fill]])
+    path = tiff(tmp_path / "a.tif", values, extratags=[(42113, "s", 0, str(fill))])
+    assert inspect_image(str(path))[3][4:6] == ((0,), (1,))
+
+
 @pytest.mark.parametrize("mode", ["L", "P", "I;16"])
 @pytest.mark.parametrize("suffix", [".tif", ".png"])
 def test_sideways_files_of_one_band_are_upright(tmp_path, mode, suffix):

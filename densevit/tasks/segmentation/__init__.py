@@ -16,6 +16,7 @@ from densevit.tasks.results import Naming
 from densevit.tasks.segmentation.fast_steps import with_fast_steps
 from densevit.tasks.segmentation.label_map import Segmentation, segment_in_windows
 from densevit.tasks.segmentation.mask_data import check_masks, use_mask_folders
+from densevit.tasks.segmentation.mending import mend_segmentor
 
 
 class SegmentationTask(Task):
@@ -25,6 +26,7 @@ class SegmentationTask(Task):
     without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_mask_folders)
     check = staticmethod(check_masks)
+    mend = staticmethod(mend_segmentor)
     train_loader = staticmethod(with_fast_steps)
     in_windows = staticmethod(segment_in_windows)
 
