@@ -65,7 +65,11 @@ def _learn(splits: list[dict[str, Profile]]) -> dict[str, Any] | None:
     ranges = np.array([usual_range(np.concatenate(band))[:2] for band in zip(*samples, strict=True)]).T
     low, high = zip(*(_rounded(*pair, dtype) for pair in shared_if_alike(ranges).T.tolist()), strict=True)
     one = len(low) == 1
-    return dict(bands=bands, dtype=dtype, low=low[0] if one else [*low], high=high[0] if one else [*high])
+    options: dict[str, Any] = dict(bands=bands, dtype=dtype)
+    options.update(low=low[0] if one else [*low], high=high[0] if one else [*high])
+    kind = ImageKind(**options)
+    blanks = np.mean([bool(flatness(kind, each)) for each in trained.values() if not mismatch(kind, each)])
+    return options | (dict(blanks=float(f"{blanks:.1g}")) if 0 < blanks <= 0.5 else {})
 
 
 def _rounded(low: float, high: float, dtype: str) -> tuple[float, float]:

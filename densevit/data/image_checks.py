@@ -22,7 +22,7 @@ def check_images(steps: Iterable[Any], profiles: Mapping[str, Profile], findings
         elif profile.distinct:
             deep += 1
             flat += [f"{path} {problem}"] if (problem := flatness(kind, profile)) else []
-    if 2 * len(flat) > deep:
+    if len(flat) > deep * max(0.5, kind.blanks if kind else 0):
         findings.fault(f"The model would see these images nearly black, or all of one shade. {_LEARN}", *flat)
     elif flat:
         findings.note("The model sees these images nearly black, or all of one shade.", *flat)

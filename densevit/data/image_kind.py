@@ -46,12 +46,16 @@ def profile_of(raster: Raster, with_range: bool = True) -> Profile:
 
 @dataclass(frozen=True)
 class ImageKind:
-    """`low` becomes level 0 and `high` level 256, clipped. Each is one number, or one for each band."""
+    """`low` becomes level 0 and `high` level 256, clipped. Each is one number, or one for each band.
+
+    `blanks` is the share of images that may rightly come out blank, such as dark frames.
+    """
 
     bands: int = 3
     dtype: str = "uint8"
     low: float | Sequence[float] = 0
     high: float | Sequence[float] = 256
+    blanks: float = 0
 
     @classmethod
     def of(cls, options: Mapping[str, Any] | None) -> "ImageKind | None":
@@ -61,7 +65,9 @@ class ImageKind:
         try:
             kind = cls(**options)
             low, high = kind.bounds
-            is_sound = np.dtype(kind.dtype).kind in "iuf" and np.isfinite(high - low).all()
+            is_sound = (
+                np.dtype(kind.dtype).kind in "iuf" and np.isfinite(high - low).all() and kind.blanks >= 0
+            )
             if is_sound and (low < high).all() and (kind.dtype == "uint8" or "high" in options):
                 return kind
         except (TypeError, ValueError):

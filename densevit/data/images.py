@@ -71,10 +71,12 @@ def read_image(source: ImageSource, kind: ImageKind | None = None, is_checked: b
 
 
 def read_raster(name: str, raster: Raster, kind: ImageKind | None, is_checked: bool = False) -> np.ndarray:
-    profile = profile_of(raster, with_range=not is_checked)
-    if problem := mismatch(kind, profile) or flatness(kind, profile):
+    profile = profile_of(raster, with_range=not (is_checked or (kind and kind.blanks)))
+    differs = mismatch(kind, profile)
+    if problem := differs or flatness(kind, profile):
         remedy = (
             "Give it images like those that it was trained on."
+            + " If this one is rightly blank, add --cfg-options image_kind.blanks=1." * (not differs)
             if kind
             else "To train on such images, write the config with `densevit init`. For a trained model, say "
             "which values are black and white, as in --cfg-options image_kind.bands=1 "

@@ -18,7 +18,7 @@ from densevit.checkpoints.reading import Source, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of, stored_config
 from densevit.configure.loading import is_model_file, load_config
 from densevit.configure.overrides import set_data_root
-from densevit.configure.parts import require_parts, test_set_of
+from densevit.configure.parts import image_kind_of, require_parts, test_set_of
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
@@ -61,6 +61,8 @@ class ModelFile(os.PathLike[str]):
             for ran_in in place.parents:
                 if ran_in / work_dir == place and (ran_in / root).is_dir():
                     set_data_root(config, ran_in / root)
+        if kind := image_kind_of(config):  # for options to change
+            config.image_kind = deepcopy(kind)
         return load_config(config, options)
 
 

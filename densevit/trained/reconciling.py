@@ -93,7 +93,7 @@ class _Comparison:
     def compare_kinds(self, config: Config, stated: Any) -> None:
         """A model of ordinary pictures may be told how other images become such. Any other knows its own."""
         own = image_kind_of(config)
-        if _same(own, stated):
+        if _same(*(kind and dict(kind, blanks=0) for kind in (own, stated))):
             return
         what = f"image_kind is {_shown(own)} in the config, but {self.source} was trained"
         if not stated and (kind := ImageKind.of(own)) and kind.channels == 3:

@@ -14,6 +14,8 @@ from tiny_runs import first_batches, segmentation_config
 import densevit
 from densevit import cli
 from densevit.configure.loading import load_config
+from densevit.data.image_kind import ImageKind
+from densevit.data.inputs import read_input
 from densevit.errors import UserError
 
 SHORT = {"train_cfg": dict(_delete_=True, type="IterBasedTrainLoop", max_iters=1), "param_scheduler": []}
@@ -103,6 +105,19 @@ def test_a_segmentor_of_five_bands_keeps_its_kind_in_its_file(plain, tmp_path):
     assert result.draw() == result.draw(tifffile.imread(path))
     with pytest.raises(UserError, match="3 bands of uint8, and the model takes 5 bands of float32"):
         predictor(Image.new("RGB", (64, 56)))
+    other_scale = np.abs(tifffile.imread(path)) + 1e6
+    with pytest.raises(UserError, match="has values from"):
+        predictor(other_scale * np.linspace(1, 2, 64)[:, None])
+    lenient = densevit.Predictor(run, cfg_options={"image_kind.blanks": 1})
+    assert lenient(other_scale * np.linspace(1, 2, 64)[:, None]).labels.shape == (56, 64)
+
+
+def test_dark_frames_in_training_make_them_ordinary(plain, tmp_path):
+    root = converted(data_of(plain), tmp_path / "data", lambda rgb: rgb * np.uint16(200))
+    dark = np.random.default_rng(0).integers(1000, size=(56, 64, 3), dtype=np.uint16)
+    tifffile.imwrite(next(root.glob("images/training/*")), dark)
+    kind = load_config(densevit.init(plain, tmp_path / "new.py", data_root=root)).image_kind
+    assert 0 < kind.blanks < 0.5 and read_input(dark, ImageKind(**kind)).max() < 8
 
 
 @pytest.mark.parametrize("name", ["mask_rcnn", "detr"])
