@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
-from densevit.adapt.rewiring import Incompatible, as_list, rewire
+from densevit.adapt.rewiring import Incompatible, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
-from densevit.configure.parts import import_densevit
+from densevit.configure.parts import as_list, import_densevit
 from densevit.errors import UserError, first_line
 from densevit.models.backbones import create_backbone
 from densevit.models.backbones.base import Backbone, Weights

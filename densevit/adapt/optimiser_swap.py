@@ -5,7 +5,7 @@ from typing import Any
 from mmengine import Config
 from torch import nn
 
-from densevit.adapt.rewiring import as_list
+from densevit.configure.parts import as_list
 from densevit.tasks import task_of
 
 WARM_UP = dict(type="LinearLR", start_factor=1e-3, by_epoch=False, begin=0, end=500)

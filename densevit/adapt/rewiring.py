@@ -5,6 +5,7 @@ from typing import Any
 
 from densevit.adapt.probing import Level, build_on_meta, output_levels
 from densevit.configure.overrides import dicts_in
+from densevit.configure.parts import as_list
 
 
 class Incompatible(Exception):
@@ -52,11 +53,6 @@ def _rewire_neck(
         raise Incompatible(
             f"its neck {neck['type']} does not take {channels} channels ({error!r})"
         ) from error
-
-
-def as_list(parts: Any) -> list[dict[str, Any]]:
-    """The hosts take one part, a list of them or None."""
-    return list(parts) if isinstance(parts, list | tuple) else [parts] if parts else []
 
 
 def _set_inputs(

@@ -18,8 +18,6 @@ from densevit.errors import UserError
 from densevit.tasks import task_of
 from densevit.tasks.base import Size
 
-SCORES = {"mIoU": "mIoU", "bbox_mAP": "box AP", "segm_mAP": "mask AP", "top1": "top-1"}
-
 
 @dataclass(frozen=True)
 class Job:
@@ -75,8 +73,5 @@ def score(config: Config, weights: str, device: str, precision: str, folder: Pat
     metrics = {
         name.rpartition("/")[2]: value for name, value in test(config, weights, device, precision).items()
     }
-    return {
-        label: metrics[key] * (100 if key.endswith("mAP") else 1)
-        for key, label in SCORES.items()
-        if metrics.get(key) is not None
-    }
+    task = task_of(config)
+    return {name: task.points * metrics[k] for k, name in task.scores.items() if metrics.get(k) is not None}

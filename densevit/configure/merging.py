@@ -48,11 +48,11 @@ def difference(old: Any, new: Any) -> Any:
     return new
 
 
-def in_turn(first: Any, second: Any) -> Any:
+def chained(first: Any, second: Any) -> Any:
     """One child that says what two say in turn."""
     if not isinstance(first, dict) or not isinstance(second, dict) or second.get("_delete_"):
         return second
-    return dict(first) | {key: in_turn(first.get(key), value) for key, value in second.items()}
+    return dict(first) | {key: chained(first.get(key), value) for key, value in second.items()}
 
 
 def nested(values: Mapping[str, Any], without: str | None = None) -> Iterator[tuple[Location, Any]]:

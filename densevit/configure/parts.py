@@ -9,6 +9,11 @@ from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.errors import UserError
 
 
+def as_list(parts: Any) -> list[Any]:
+    """The hosts take one part, a list of them or None."""
+    return list(parts) if isinstance(parts, list | tuple) else [parts] if parts else []
+
+
 def require_parts(config: Config, *keys: str) -> None:
     if missing := " or ".join(key for key in keys if not config.get(key)):
         name = config.filename or "The config"
@@ -82,7 +87,6 @@ def replace_steps(config: Config | dict[str, Any], **types: str) -> None:
 
 def import_densevit(config: Config) -> None:
     """Makes the hosts' own tools import densevit, which supplies mmcv's operations, before their models."""
-    imports = (config.get("custom_imports") or {}).get("imports") or []
-    imports = [imports] if isinstance(imports, str) else imports
+    imports = as_list((config.get("custom_imports") or {}).get("imports"))
     if "densevit" not in imports:
         config.custom_imports = dict(config.get("custom_imports") or {}, imports=["densevit", *imports])

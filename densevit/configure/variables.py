@@ -11,10 +11,10 @@ from densevit.configure.merging import (
     ABSENT,
     Location,
     bare,
+    chained,
     difference,
     dotted,
     find,
-    in_turn,
     merged,
     nested,
 )
@@ -43,7 +43,7 @@ def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
     """
     if edited is not None:
         base = {name: value for name, value in base.items() if name in edited}
-        own = in_turn(difference(base, edited), own)
+        own = chained(difference(base, edited), own)
     plain = merged(base, own)
     if not base:
         return plain

@@ -1,6 +1,5 @@
 """Training and testing, from a config that has a `work_dir` to the files left there."""
 
-import json
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,8 +14,9 @@ from mmengine.model import BaseTTAModel
 
 from densevit.adapt.channels import check_channels
 from densevit.adapt.checks import check_config
-from densevit.checkpoints.format import check_classes, plain, replacing
+from densevit.checkpoints.format import check_classes, plain
 from densevit.checkpoints.reading import Source
+from densevit.configure.parts import require_parts
 from densevit.console import say, table
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
@@ -27,13 +27,14 @@ from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
+from densevit.files import write_json
 from densevit.tasks import task_of
 from densevit.trained import load_trained
 
 
 def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "auto") -> Path:
     """Returns the last checkpoint."""
-    _require(config, "train_dataloader", "train_cfg", "optim_wrapper")
+    require_parts(config, "model", "train_dataloader", "train_cfg", "optim_wrapper")
     task_of(config).mend(config)
     with _session(config, device) as chosen:
         splits = ["train", "val"] if config.get("val_dataloader") else ["train"]
@@ -57,7 +58,7 @@ def test(
     config: Config, weights: Source, device: str = "auto", precision: str = "auto", compilation: str = "auto"
 ) -> dict[str, Any]:
     """Returns the metrics, and writes them to metrics.json. A metric that has no value is None."""
-    _require(config, "test_dataloader", "test_evaluator")
+    require_parts(config, "model", "test_dataloader", "test_evaluator")
     with _session(config, device) as chosen:
         trained = load_trained(config, weights)
         notes = check_config(trained.config, ["test"])
@@ -77,19 +78,11 @@ def test(
         runner.visualizer.close()
         path = Path(config.work_dir, "metrics.json")
         if is_main_process():
-            with replacing(path) as file:
-                file.write(json.dumps(metrics, indent=2).encode() + b"\n")
+            write_json(path, metrics)
         scores = [(name, f"{score:.4g}") for name, score in scalars(metrics).items()]
-        say(table([("metric", "score"), *scores], numeric=True))
+        say("\n" + table([("metric", "score"), *scores], numeric=True))
         say(f"Wrote {path}")
         return metrics
-
-
-def _require(config: Config, *keys: str) -> None:
-    if missing := [key for key in ("model", *keys) if not config.get(key)]:
-        raise UserError(
-            f"The config has no {' or '.join(missing)}. Use a whole config, not one of its bases."
-        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.configure.parts import class_counts
 from densevit.data.checked import CheckedDataset, Survey
 from densevit.data.findings import Findings
 from densevit.errors import UserError
@@ -43,7 +44,8 @@ class Task(ABC):
     name: str
     recipe: Recipe
     metric: str  # how the name of its main score ends
-    points = 1  # what turns that score into a percentage
+    scores: ClassVar[dict[str, str]]  # its headline scores' keys and titles; the first found picks best.pth
+    points = 1  # what turns a score into a percentage
     dense = True  # the model reads the backbone's maps, and its pipelines give BGR, as the hosts' do
     without_classes: tuple[str, ...] = ()  # the host's models that predict something else
     records = Records
@@ -76,7 +78,7 @@ class Task(ABC):
         random = np.random.default_rng(0)
         channels = (config.model.get("backbone") or {}).get("in_channels", 3)
         pixels = random.integers(256, size=(images, channels, *size), dtype=np.uint8)
-        classes = next((part["num_classes"] for part in dicts_in(config.model) if "num_classes" in part), 1)
+        classes = next((count for *_, count in class_counts(config)), 1)
         samples = [self.random_labels(random, size, classes) for _ in range(images)]
         shapes = dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0))
         for index, sample in enumerate(samples):

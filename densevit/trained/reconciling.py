@@ -74,9 +74,10 @@ class _Comparison:
         if _same(own, stated):
             return
         alike = self._take_the_same_arguments(own, stated)
-        in_force = [arguments_of(self.kind(side)) | side for side in (own, stated)]
-        for key in dict.fromkeys([*stated, *own]):
-            mine, theirs = (side.get(key) for side in in_force)
+        unset: dict[str, Any] = dict.fromkeys([*stated, *own])
+        in_force = [unset | arguments_of(self.kind(side)) | side for side in (own, stated)]
+        for key in unset:
+            mine, theirs = (side[key] for side in in_force)
             # A mean and a deviation come with the weights, since training may have adopted other ones.
             is_ignored = _IGNORED.fullmatch(str(key)) or (key in ("mean", "std") and mine and theirs)
             if is_ignored or _same(mine, theirs):

@@ -119,7 +119,9 @@ def test_padding_is_refused_where_a_detector_would_stretch_its_masks():
 @pytest.mark.parametrize(("metric", "none"), [("coco/bbox_mAP", -1.0), ("mIoU", float("nan"))])
 def test_what_is_no_score_is_never_the_best(tmp_path, metric, none):
     state = Config(dict(by_epoch=False, iter=0))
-    saver = Saver(state, WorkFolder(tmp_path), {}, lambda resumable: dict(meta={}, state_dict={}))
+    saver = Saver(
+        state, WorkFolder(tmp_path), {}, lambda resumable: dict(meta={}, state_dict={}), ["mIoU", "bbox_mAP"]
+    )
     saver.keep_best({metric: none})
     assert not (tmp_path / "best.pth").exists()
     for score in (0.0, none):

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from mmengine.dist import is_main_process
 
 from densevit.checkpoints.format import write_checkpoint
 from densevit.checkpoints.reading import State, read_checkpoint
+from densevit.configure.parts import as_list
 from densevit.console import say, warn
 from densevit.engine.training.history import headline
 from densevit.engine.training.state import TrainState
@@ -19,7 +20,6 @@ from densevit.errors import unknown_name
 
 # However long the config's interval, a kill loses no more seconds of work than this.
 LONGEST_UNSAVED = 30 * 60
-USUAL_METRICS = ("mIoU", "bbox_mAP", "segm_mAP", "top1")
 _READ = {"type", "by_epoch", "interval", "max_keep_ckpts", "save_best", "rule"}
 
 
@@ -32,16 +32,17 @@ class Saver:
         folder: WorkFolder,
         options: Mapping[str, Any],
         snapshot: Callable[[bool], dict[str, Any]],
+        usual_metrics: Iterable[str],
     ) -> None:
-        self.state, self.folder, self.snapshot = state, folder, snapshot
+        self.state, self.folder, self.snapshot, self.usual_metrics = state, folder, snapshot, usual_metrics
         self.by_epoch = state.by_epoch and options.get("by_epoch", True)
         # mmengine's default, by epoch, means never in a run that counts iterations.
         self.interval = (
             options.get("interval", -1) if self.by_epoch or not options.get("by_epoch", True) else -1
         )
         self.keep = options.get("max_keep_ckpts", -1)
-        self.metrics = _as_list(options.get("save_best") or "auto")
-        self.rules = _as_list(options.get("rule"))
+        self.metrics = as_list(options.get("save_best") or "auto")
+        self.rules = as_list(options.get("rule")) or [None]
         self.saved_at, self.saved_iter = time.monotonic(), state.iter
         self.last: Path | None = None
         if ignored := sorted(set(options) - _READ):
@@ -75,7 +76,7 @@ class Saver:
         if not is_main_process() or not scores:
             return
         for number, wanted in enumerate(self.metrics):
-            metric = _find_metric(wanted, scores)
+            metric = _find_metric(wanted, scores, self.usual_metrics)
             if not _is_score(metric, scores[metric]):
                 warn(
                     f"The validation data gives no {metric}, so no checkpoint is the best. Check its labels."
@@ -104,9 +105,9 @@ class Saver:
                 say(f"On this run's validation data, {path.name} has {headline(meta['scores'])}")
 
 
-def _find_metric(wanted: str, scores: Mapping[str, float]) -> str:
+def _find_metric(wanted: str, scores: Mapping[str, float], usual: Iterable[str]) -> str:
     """The full name, which may have a prefix such as coco/."""
-    for short in USUAL_METRICS if wanted == "auto" else [wanted]:
+    for short in usual if wanted == "auto" else [wanted]:
         for name in scores:
             if short in (name, name.rpartition("/")[2]):
                 return name
@@ -118,7 +119,3 @@ def _find_metric(wanted: str, scores: Mapping[str, float]) -> str:
 def _is_score(metric: str, value: float) -> bool:
     """COCO's protocol gives -1, and mmseg's NaN, where there is nothing to score."""
     return isfinite(value) and not (value == -1 and re.search("A[PR]", metric))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]

@@ -76,7 +76,9 @@ class Trainer(Runner):
         loader, path, in_use = self._plan(plan, step.model)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
-        saver = Saver(state, self.folder, saving, partial(self._snapshot, step, loader))
+        saver = Saver(
+            state, self.folder, saving, partial(self._snapshot, step, loader), task_of(config).scores
+        )
         self._train_loop = loop = TrainLoop(self, state, loader, step, saver)
         if config.get("param_scheduler"):
             with building("param_scheduler"):

@@ -1,7 +1,7 @@
 """Image classification, on mmengine alone."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from mmengine import Config
@@ -34,6 +34,7 @@ class ClassificationTask(Task):
     name = "classification"
     recipe = Recipe(50_000, 30, (16, 32, 64), adamw=(1e-3, 0.05))  # AdamW as in DeiT, for a batch of 1,024
     metric = "top1"
+    scores: ClassVar = {"top1": "top-1"}
     dense = False
     find_data = staticmethod(use_class_folders)
 

@@ -1,6 +1,6 @@
 """Object detection and instance segmentation, on mmdet."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import cv2
 import numpy as np
@@ -31,6 +31,7 @@ class DetectionTask(Task):
     name = "detection"
     recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05))  # AdamW as in the Swin and MPViT papers
     metric, points = "mAP", 100
+    scores: ClassVar = {"bbox_mAP": "box AP", "segm_mAP": "mask AP"}
     without_classes = ("RPN",)
     records = CocoResults
     find_data = staticmethod(use_coco_files)

@@ -1,7 +1,7 @@
 """Semantic segmentation, on mmseg."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ class SegmentationTask(Task):
     name = "segmentation"
     recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01))  # AdamW as in the Swin and MPViT papers
     metric = "mIoU"
+    scores: ClassVar = {"mIoU": "mIoU"}
     without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_mask_folders)
     check = staticmethod(check_masks)
