@@ -9,7 +9,7 @@ import numpy as np
 from mmengine import Config
 
 from densevit.configure.overrides import dicts_in
-from densevit.configure.parts import arguments_of, image_loaders, type_name
+from densevit.configure.parts import arguments_of, image_loaders, steps_for_testing, type_name
 from densevit.data.decoding import Raster, open_pixels
 from densevit.data.image_kind import ImageKind, Profile, flatness, mismatch
 from densevit.data.value_range import sample_of, shared_if_alike, usual_range
@@ -107,15 +107,18 @@ def _set_channels(config: Config, channels: int, changes: list[str]) -> None:
 
 
 def _fit_steps(config: Config, changes: list[str]) -> None:
-    removed = set()
+    removed, is_segmentor = set(), config.get("default_scope") == "mmseg"
+    # A segmentor tests with densevit.Pad, which takes any bands unless it is given a fill.
+    tested = [*steps_for_testing(config), *dicts_in(config.get("test_pipeline"))] if is_segmentor else []
+    ours = {id(step) for step in tested if "pad_val" not in step}
     for part in [*dicts_in(list(config.values())), config]:
         for key, steps in list(part.items()):
             if not (key.endswith("pipeline") and isinstance(steps, list)):
                 continue
             for step in dicts_in(steps):
-                if type_name(step) == "PhotoMetricDistortion" and config.default_scope == "mmseg":
+                if type_name(step) == "PhotoMetricDistortion" and is_segmentor:
                     step["type"] = "densevit.PhotoMetricDistortion"
-                elif type_name(step) == "Pad":
+                elif type_name(step) == "Pad" and id(step) not in ours:
                     _pad_with_zeros(step)
             unfit = [step for step in steps if _FOR_COLOURS.fullmatch(step["type"].removeprefix("mmdet."))]
             removed |= set(map(type_name, unfit))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -28,10 +29,12 @@ class Evaluation(BaseLoop):
         precision: str,
         call_hook: Callable[..., None],
         accelerator: Accelerator,
+        one_size: bool = False,
     ) -> None:
         super().__init__(None, loader)
         self.mode, self.model, self.evaluator = mode, model, evaluator
         self.precision, self.call_hook, self.accelerator = precision, call_hook, accelerator
+        self.one_size = one_size  # the model takes no batch of several sizes
         self.device = next(model.parameters()).device
         evaluator.dataset_meta = getattr(loader.dataset, "metainfo", {})
         for metric in evaluator.metrics:
@@ -61,7 +64,21 @@ class Evaluation(BaseLoop):
     def _score(self, index: int, data: Any) -> None:
         mode = self.mode
         self.call_hook(f"before_{mode}_iter", batch_idx=index, data_batch=data)
-        with self.accelerator.running(data), autocast(self.device, self.precision):
-            outputs = getattr(self.model, f"{mode}_step")(send(data, self.device))
+        outputs = []
+        for part in _runs_of_one_size(data) if self.one_size else [data]:
+            with self.accelerator.running(part), autocast(self.device, self.precision):
+                outputs += getattr(self.model, f"{mode}_step")(send(part, self.device))
         self.evaluator.process(data_samples=outputs, data_batch=data)
         self.call_hook(f"after_{mode}_iter", batch_idx=index, data_batch=data, outputs=outputs)
+
+
+def _runs_of_one_size(data: dict[str, Any]) -> list[dict[str, Any]]:
+    """A batch in parts, in order. Under test-time augmentation, each field has a list for each view."""
+    has_views = isinstance(data["inputs"][0], list | tuple)
+    views = data["inputs"] if has_views else [data["inputs"]]
+    runs = [[*run] for _, run in groupby(range(len(views[0])), lambda at: [view[at].shape for view in views])]
+
+    def cut(field: Any, run: list[int]) -> Any:
+        return [[view[at] for at in run] for view in field] if has_views else [field[at] for at in run]
+
+    return [{key: cut(field, run) for key, field in data.items()} for run in runs] if runs[1:] else [data]

@@ -120,7 +120,10 @@ class Runner(mmengine.runner.Runner):
         model = self.model.module if is_model_wrapper(self.model) else self.model
         varying_sizes = task_of(self.cfg).varying_sizes(training=False)
         accelerator = Accelerator(model, precision, compilation, varying_sizes, len(loader))
-        evaluation = Evaluation(mode, self.model, loader, evaluator, precision, self.call_hook, accelerator)
+        one_size = not task_of(self.cfg).varying_sizes(training=True)  # a detector pads to the largest
+        evaluation = Evaluation(
+            mode, self.model, loader, evaluator, precision, self.call_hook, accelerator, one_size
+        )
         self.visualizer.dataset_meta = evaluator.dataset_meta
         return evaluation
 

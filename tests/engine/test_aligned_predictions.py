@@ -10,6 +10,7 @@ from tiny_runs import first_batches
 
 import densevit
 from densevit.configure.loading import load_config
+from densevit.data.augmentation.padding import Pad
 from densevit.engine.training.saving import Saver
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
@@ -93,6 +94,23 @@ def test_padding_is_cut_from_predictions(tmp_path, scope, steps, options):
 def test_augmented_views_line_up(tmp_path, scope, views, outputs):
     given = copying(tmp_path, [MASK], scope, outputs, views)
     assert densevit.test(*given, work_dir=tmp_path, tta=True)["mIoU"] == 100
+
+
+@pytest.mark.parametrize(("options", "fill"), [({}, 9), (dict(pad_val=0), 0)])
+def test_padding_repeats_the_edge_unless_given_a_fill(options, fill):
+    padded = Pad(size=(6, 5), **options)(dict(img=np.full((2, 3, 5 if fill else 3), 9, np.uint8)))["img"]
+    assert (padded[:2, :3] == 9).all() and (padded[2:] == fill).all() and (padded[:, 3:] == fill).all()
+
+
+@pytest.mark.parametrize("scope", ["densevit.", ""], ids=["ours", "stock"])
+@pytest.mark.parametrize("tta", [False, True])
+def test_images_of_several_sizes_share_a_batch(tmp_path, scope, tta):
+    config, weights = copying(tmp_path, [MASK], scope)
+    for name, labels in dict(b=LABELS.T, c=LABELS.T[::-1], d=LABELS[::-1]).items():
+        Image.fromarray(255 * labels).save(tmp_path / f"images/{name}.png")
+        Image.fromarray(labels).save(tmp_path / f"masks/{name}.png")
+    config.test_dataloader.batch_size = 4
+    assert densevit.test(config, weights, work_dir=tmp_path, tta=tta)["mIoU"] == 100
 
 
 def test_a_crop_in_a_test_pipeline_is_refused(tmp_path):

@@ -11,7 +11,15 @@ _MIRRORED = {"horizontal": (1,), "vertical": (0,), "diagonal": (0, 1)}  # the ax
 
 @TRANSFORMS.register_module()
 class Pad(transforms.Pad):
-    """Notes where the picture is, for `densevit.PackSegInputs`. Labels stay whole, as predictions will be."""
+    """Notes where the picture is, for `densevit.PackSegInputs`. Labels stay whole, as predictions will be.
+
+    Unless a fill is stated, it repeats the edge. A black border misleads a model that never saw one.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if not options.keys() & {"pad_val", "padding_mode"}:
+            options.update(padding_mode="edge", pad_val=dict(img=0.0))  # a float suits any number of bands
+        super().__init__(*args, **options)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         before, spans = results["img"].shape[:2], _spans(results)
