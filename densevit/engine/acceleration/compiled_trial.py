@@ -7,6 +7,7 @@ How far rounding carries through a model differs widely. The yardstick is a thir
 by about one rounding.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import median
@@ -42,7 +43,8 @@ def try_compiled(work: Workload, baseline: FastPath, path: FastPath) -> Verdict:
         fast.model.load_state_dict(work.model.state_dict())  # as it was before statistics were updated
         results = watcher.results()
     del fast, watcher
-    torch.compiler.reset()  # frees the graphs' memory
+    torch.compiler.reset()  # these two free the graphs' memory
+    gc.collect()
 
     nudged = work.copy()
     for parameter in nudged.model.parameters():
