@@ -22,7 +22,9 @@ def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
         return False
     if not can_compile("cuda"):
         return False
-    options = inductor_options(torch.device("cuda"), varying_sizes=False) | {"triton.cudagraphs": True}
+    options = inductor_options(torch.device("cuda"), varying_sizes=False)
+    # A whole backbone has hundreds of tiny kernels, such as its weights' casts, which can share launches.
+    options |= {"triton.cudagraphs": True, "combo_kernels": True}
     for module, name in replayed_parts(model):
         compile_method(module, name, training, finish=_copy_out, dynamic=False, options=options)
     model.register_forward_pre_hook(_begin_step)

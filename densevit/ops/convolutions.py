@@ -21,3 +21,12 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if backend.is_eager_cpu(x) and wide.pays(x, weight):
         return wide.WideKernel.apply(x, weight, bias).permute(0, 2, 3, 1)
     return F.conv2d(x, weight, bias, padding=weight.shape[-1] // 2, groups=len(weight)).permute(0, 2, 3, 1)
+
+
+def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """GELU of `depthwise` with 3x3 kernels."""
+    if backend.uses_kernel(depthwise_gelu, x, weight, bias):
+        from densevit.ops.triton import depthwise_gelu as kernel
+
+        return kernel.depthwise_gelu(x, weight, bias)
+    return F.gelu(depthwise(x, weight, bias))

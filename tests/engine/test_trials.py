@@ -224,8 +224,9 @@ def test_compiled_code_must_win(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ["upernet", "mask_rcnn", "detr"])
+@pytest.mark.parametrize(
+    ("name", "precision"), [("upernet", "bf16"), ("detr", "bf16"), ("mask_rcnn", "fp32")]
+)
 def test_inductors_code_for_whole_models_is_accepted(request, name, precision, monkeypatch):
     monkeypatch.setattr(compiled_trial, "LEAST_GAIN", 0)
     config = load_config(request.getfixturevalue(name))

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from densevit.ops.convolutions import depthwise_gelu
 from densevit.ops.factorized_attention import factorized_attention
 from densevit.ops.local_attention import local_attention
 from densevit.ops.overlaps import nms_mask
@@ -62,6 +63,11 @@ def _factorized(small: bool, device: torch.device) -> Call:
     return factorized_attention, _random(device, size, (width, 1, 7, 7), (width,))
 
 
+def _depthwise_gelu(small: bool, device: torch.device) -> Call:
+    size = (1, 4, 5, 8) if small else (2, 200, 304, 512)
+    return depthwise_gelu, _random(device, size, (size[3], 1, 3, 3), size[3:])
+
+
 def _local(small: bool, device: torch.device) -> Call:
     size = (1, 4, 5, 2, 8) if small else (32, 56, 56, 8, 8)
     inputs = _random(device, size, size, size, (size[3], 7, 7, 8))
@@ -94,6 +100,7 @@ KERNELS = {
     "pyramid": _pyramid,
     "window-attention": _window,
     "factorized-attention": _factorized,
+    "depthwise-gelu": _depthwise_gelu,
     "local-attention": _local,
     "roi-align": _roi_align,
     "nms": _nms,
