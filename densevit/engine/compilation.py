@@ -21,7 +21,7 @@ from densevit.layers.residual import Residual
 # eagerly.
 VERSIONS_PER_METHOD = 48
 
-_failed: set[Callable] = set()
+failed: set[Callable] = set()  # the methods that run eagerly after all
 
 
 def compile_model(
@@ -90,11 +90,11 @@ def compile_method(
     @wraps(eager)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         wanted = (self.training or torch.is_grad_enabled()) == training
-        if wanted and not torch.compiler.is_compiling() and eager not in _failed:
+        if wanted and not torch.compiler.is_compiling() and eager not in failed:
             try:
                 return finish(compiled(self, *args, **kwargs))
             except ShortenTraceback as error:  # the compiler's own failures, which come before any work
-                _failed.add(eager)
+                failed.add(eager)
                 _warn(f"{eager.__qualname__} does not compile, so it runs eagerly", error)
         return eager(self, *args, **kwargs)
 

@@ -162,7 +162,7 @@ def test_a_block_that_does_not_compile_runs_eagerly_and_says_so_once(capsys, mon
             raise RuntimeError("Too large.")
         return graph
 
-    monkeypatch.setattr(compilation, "_failed", set())
+    monkeypatch.setattr(compilation, "failed", set())
     quiet_logger("compilation")
     eager, x = blocks(0, 0), torch.randn(2, 8)
     model = deepcopy(eager)
@@ -184,7 +184,7 @@ def test_generated_code_serves_other_sizes():
     for size in ((96, 128), (53, 37)):
         x = torch.randn(2, 3, *size).permute(0, 2, 3, 1)
         assert_close(compiled(x), eager(x), rtol=1e-4, atol=1e-4)
-    assert not compilation._failed
+    assert not compilation.failed
 
 
 def test_graphs_are_refused_on_a_cpu(capsys):

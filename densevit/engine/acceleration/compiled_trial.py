@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from densevit.engine import compilation
 from densevit.engine.acceleration.measuring import measure
 from densevit.engine.acceleration.verdicts import Verdict
 from densevit.engine.acceleration.workload import FastPath, Workload
@@ -40,6 +41,8 @@ def try_compiled(work: Workload, baseline: FastPath, path: FastPath) -> Verdict:
     watcher = _Watcher(fast, path)
     with path.active():
         verdict = replace(measure(fast, WARMUP, REPEATS), baseline_seconds=eager.seconds)
+        if path.compilation == "graphs" and compilation.failed:  # compiled blocks may do better than the rest
+            return Verdict(f"{next(iter(compilation.failed)).__qualname__} does not compile")
         fast.model.load_state_dict(work.model.state_dict())  # as it was before statistics were updated
         results = watcher.results()
     del fast, watcher
@@ -110,7 +113,7 @@ def _mismatch(results: Results, expected: Results, yardstick: Results, rounding:
     if [name for name, _ in results] != [name for name, _ in expected]:
         return "gives other outputs or gradients than eager code"
     rows = [
-        (name, *(_norm(x, exact) for x in (ours, nudged, torch.zeros_like(exact))))
+        (name, _distance(ours, exact), _distance(nudged, exact), _distance(torch.zeros_like(exact), exact))
         for (name, ours), (_, exact), (_, nudged) in zip(results, expected, yardstick, strict=True)
     ]
     # A small tensor may by chance hardly feel the nudge, and a gradient that should be zero is all rounding.
@@ -122,8 +125,8 @@ def _mismatch(results: Results, expected: Results, yardstick: Results, rounding:
     return None
 
 
-def _norm(x: Tensor, exact: Tensor) -> float:
-    """That of the difference. Equal infinities, as in a mask, do not differ."""
+def _distance(x: Tensor, exact: Tensor) -> float:
+    """Equal infinities, as in a mask, do not differ."""
     return (
         (x.float() - exact.float())
         .where(x != exact, 0)
