@@ -63,7 +63,7 @@ def _learn(splits: list[dict[str, Profile]]) -> dict[str, Any] | None:
             assert isinstance(raster, Raster)
             samples.append(sample_of(raster, bands, _VALUES // (max(bands, 4) * len(paths))))
     ranges = np.array([usual_range(np.concatenate(band))[:2] for band in zip(*samples, strict=True)]).T
-    low, high = zip(*(_rounded(*pair, dtype) for pair in shared_if_alike(ranges).T.tolist()), strict=True)
+    low, high = zip(*(_rounded(a, b, dtype) for a, b in shared_if_alike(ranges).T.tolist()), strict=True)
     one = len(low) == 1
     options: dict[str, Any] = dict(bands=bands, dtype=dtype)
     options.update(low=low[0] if one else [*low], high=high[0] if one else [*high])

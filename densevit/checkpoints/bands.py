@@ -1,5 +1,7 @@
 """Starts a model for any number of bands from weights for red, green and blue."""
 
+import inspect
+
 import torch
 from torch import Tensor, nn
 
@@ -7,12 +9,15 @@ from densevit.checkpoints.reading import State
 
 
 def bands_of(model: nn.Module) -> int:
-    """The channels of its images. Its first layer reads them, and no other mixes three."""
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    """The `in_channels` that a backbone, or a model's, was built with. The hosts' do not keep the number."""
+    backbone = next((part for name, part in model.named_modules() if name.endswith("backbone")), model)
+    constructors = (vars(owner)["__init__"] for owner in type(backbone).__mro__ if "__init__" in vars(owner))
+    if not any("in_channels" in inspect.signature(each).parameters for each in constructors):
+        return 3  # whatever its first layer reads: YOLOX's takes four pixels at once
     inputs = [
         layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
-        for layer in layers
-        if getattr(layer, "groups", 1) == 1
+        for layer in backbone.modules()
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
     ]
     return 3 if 3 in inputs or not inputs else inputs[0]
 

@@ -39,7 +39,7 @@ def set_normalisation(model: nn.Module, source: Source, stated: Normalisation) -
         if bands_of(model) != 3:  # its bands have no colours, and share one mean and one deviation
             wanted = wanted.mean(1, keepdim=True)
             for key in filter(partial(hasattr, preprocessor), _NONE):  # a config for colours gives three
-                setattr(preprocessor, key, getattr(preprocessor, key).mean(0, keepdim=True))
+                setattr(preprocessor, key, getattr(preprocessor, key).float().mean(0, keepdim=True))
         elif own.get("bgr", False) != bool(stated.get("bgr")):
             order = "BGR" if stated.get("bgr") else "RGB"
             raise UserError(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from densevit.data.decoding import MAX_BANDS, Raster, opaque
@@ -137,6 +138,8 @@ def to_levels(raster: Raster, kind: ImageKind | None) -> np.ndarray:
     alpha = raster.alpha and bands < values.shape[2]
     full = opaque(values[..., -1]) if alpha else 1
     is_plain = values.dtype == np.uint8 and (kind.low, kind.high) == (0, 256) and not alpha
+    if is_plain and kind.channels == 3:
+        return cv2.cvtColor(values[..., :bands], cv2.COLOR_RGB2BGR if bands == 3 else cv2.COLOR_GRAY2BGR)
     levels = np.empty((*values.shape[:2], kind.channels), np.uint8)
     rows = _AT_ONCE // values[0].size + 1
     for top in range(0, len(values), rows):

@@ -38,6 +38,19 @@ def test_an_attention_stem_takes_bands(stem):
     assert bands_of(wide) == 5 and wide(torch.randn(2, 5, 64, 64))[0].shape[2:] == (16, 16)
 
 
+@pytest.mark.parametrize(
+    ("options", "bands"),
+    [
+        (dict(type="mmdet.CSPDarknet", widen_factor=0.125), 3),
+        (dict(type="mmseg.ResNetV1c", depth=18, in_channels=6), 6),
+        (dict(type="mmseg.MixVisionTransformer", num_layers=[1] * 4, in_channels=5), 5),
+        (dict(type="mmseg.UNet", base_channels=4, in_channels=1), 1),
+    ],
+)
+def test_a_stock_backbones_bands_are_found(options, bands):
+    assert bands_of(torch.nn.ModuleDict(dict(backbone=MODELS.build(options)))) == bands
+
+
 def test_a_stock_backbone_is_spread_too_and_the_mean_is_shared(tmp_path):
     options = dict(type="mmseg.ResNet", depth=18, base_channels=4, stem_channels=4)
     colour, model = MODELS.build(options), BaseModule()
