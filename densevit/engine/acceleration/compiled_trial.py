@@ -76,7 +76,8 @@ class _Watcher:
     def results(self, given: Results | None = None) -> Results:
         """The parts' outputs, the gradients and the buffers. The parts pass on the values of `given`."""
         model, self.given = self.work.model, None if given is None else iter(given)
-        self.seen = seen = []
+        seen: Results = []
+        self.seen = seen
         for number in COMPARED:
             self.work.run(number)
         gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
