@@ -3,7 +3,7 @@
 import pytest
 import torch
 from mmengine.model import BaseModule, ImgDataPreprocessor
-from mmengine.registry import MODELS
+from mmengine.registry import MODELS, DefaultScope
 from tiny_backbones import TINY, tiny
 
 from densevit.checkpoints.bands import bands_of
@@ -48,7 +48,8 @@ def test_an_attention_stem_takes_bands(stem):
     ],
 )
 def test_a_stock_backbones_bands_are_found(options, bands):
-    assert bands_of(torch.nn.ModuleDict(dict(backbone=MODELS.build(options)))) == bands
+    with DefaultScope.overwrite_default_scope(options["type"].partition(".")[0]):
+        assert bands_of(torch.nn.ModuleDict(dict(backbone=MODELS.build(options)))) == bands
 
 
 def test_a_stock_backbone_is_spread_too_and_the_mean_is_shared(tmp_path):
