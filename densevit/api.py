@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,24 +42,50 @@ def init(
     out: AnyPath,
     *,
     data_root: AnyPath | None = None,
+    images: str | Sequence[str] = (),
+    labels: str | Sequence[str] = (),
+    format: str | None = None,
+    splits: str | None = None,
     backbone: str | None = None,
     cfg_options: Options = None,
 ) -> Path:
-    """Writes `out`, a config that stands alone, for the data in `data_root` or for another backbone."""
+    """Writes `out`, a config that stands alone, for the data in `data_root` or for another backbone.
+
+    Args:
+        images, labels: patterns of their paths, where `init` should not find them itself.
+        format: that of the labels, where their content does not tell.
+        splits: the pattern of the files that list each split's images.
+    """
     from densevit.adapt.backbone_swap import swap_backbone
     from densevit.adapt.checks import survey_config
     from densevit.adapt.for_data import adapt_to_data
     from densevit.configure.writing import check_new, write_config
     from densevit.console import printable
+    from densevit.data.discovery.proposal import Stated
+    from densevit.data.discovery.questions import Question
     from densevit.data.findings import Findings, describe
+    from densevit.data.sources.source import reading_once
 
     out = Path(out).expanduser()
     check_new(out)
     new = configured(config, cfg_options)
     changes, findings = swap_backbone(new, backbone) if backbone else [], Findings()
-    if data_root:
-        changes += adapt_to_data(new, data_root)
-        findings = survey_config(new, ("train", "val"))[1]
+    patterns = ([side] if isinstance(side, str) else side or () for side in (images, labels))
+    stated = Stated(*patterns, format=format, splits=splits)
+    if any(stated) and not data_root:
+        raise UserError(
+            "--images, --labels, --format and --splits need --data-root, where their paths start."
+        )
+    try:
+        with reading_once():
+            if data_root:
+                changes += adapt_to_data(new, data_root, stated)
+                findings = survey_config(new, ("train", "val", "test"))[1]
+    except Question as question:
+        options = [f"{key}={value}" for key, value in (cfg_options or {}).items()]
+        given = dict(backbone=backbone, data_root=data_root, **stated._asdict(), cfg_options=options, out=out)
+        start = os.fspath(config) if isinstance(config, str | os.PathLike) else config.filename or "CONFIG"
+        raise UserError(question.asked(["densevit", "init", start], given)) from None
     origin = config if isinstance(config, str | os.PathLike) else "a Config"
     write_config(new, out, [f"Written by `densevit init` from {origin}.", *(f"- {c}" for c in changes)])
     for change in changes:
@@ -80,7 +106,7 @@ def check(
     data_root: AnyPath | None = None,
     cfg_options: Options = None,
 ) -> DataSummary:
-    """Checks a config's data without training, and writes a sheet of samples and any problems in `out`."""
+    """Checks a config's data without training, and writes summary.json, samples and any problems in `out`."""
     loaded = configured(config, cfg_options, data_root)
 
     from densevit.adapt.data_report import report_data

@@ -39,7 +39,7 @@ def bands(values, dtype=np.uint8):
 
 def write_pairs(root, mask, images="images/train", masks="masks/train", count=3, suffix=""):
     for number in range(count):
-        save(photo(seed=number), Path(root, images, f"{number}.jpg"))
+        save(photo(seed=[number, *images.encode()]), Path(root, images, f"{number}.jpg"))
         save(mask, Path(root, masks, f"{number}{suffix}.png"))
 
 
@@ -64,7 +64,7 @@ def coco(categories=((1, "cat"), (2, "dog")), count=3, name="{}.jpg"):
 
 def write_coco(root, content, file="train.json", folder="train", encoding="utf-8"):
     for number in range(len(content["images"])):
-        save(photo(seed=number), Path(root, folder, f"{number}.jpg"))
+        save(photo(seed=[number, *folder.encode()]), Path(root, folder, f"{number}.jpg"))
     Path(root, file).parent.mkdir(parents=True, exist_ok=True)
     Path(root, file).write_text(json.dumps(content, ensure_ascii=False), encoding)
 

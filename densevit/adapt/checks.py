@@ -13,6 +13,7 @@ from densevit.configure.parts import class_counts, require_parts
 from densevit.data.checked import INIT, CheckedDataset
 from densevit.data.coco_file import labels_of, read_coco
 from densevit.data.findings import Findings, describe
+from densevit.data.sources.source import reading_once
 from densevit.errors import UserError
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
@@ -26,6 +27,7 @@ def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> li
     return describe(findings.notes)
 
 
+@reading_once()
 def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
     """The splits that use our data sets, and all that is wrong with them or between them and the model."""
     require_parts(config, "model")

@@ -1,16 +1,20 @@
 """What `densevit check` prints and writes."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 
+from densevit.adapt.accounting import describe_split, describe_unused, unused_files
 from densevit.adapt.checks import survey_config
 from densevit.adapt.sample_sheet import draw_samples
 from densevit.configure.overrides import datasets_in
-from densevit.console import table
+from densevit.console import printable, table
+from densevit.data.discovery.inventory import by_kind
 from densevit.data.findings import describe
+from densevit.data.sources.source import reading_once
 from densevit.errors import UserError
 from densevit.tasks.base import Split
 
@@ -27,6 +31,7 @@ class DataSummary:
     samples: Path
 
 
+@reading_once()
 def report_data(config: Config, folder: Path) -> DataSummary:
     """Raises `UserError` at the end if the data has faults."""
     names = ["train", "val"]
@@ -40,8 +45,27 @@ def report_data(config: Config, folder: Path) -> DataSummary:
             "`densevit init CONFIG --data-root DIR --out FILE` writes one that does."
         )
     print(_class_table(splits))
-    for split in splits:
-        print(f"{split.name}: {len(split.survey.samples):,} images")
+    classes, totals = splits[0].dataset.classes, {}
+    for name in dict.fromkeys(split.name for split in splits):  # a split may join several data sets
+        surveys = [split.survey for split in splits if split.name == name]
+        print(describe_split(name, surveys))
+        totals[name] = dict(
+            images=sum(len(survey.samples) for survey in surveys),
+            counts={kind: sum(s.amounts[label] for s in surveys) for label, kind in enumerate(classes)},
+            ignored_pixels=sum(survey.ignored for survey in surveys),
+            images_without_objects=sum(survey.empty for survey in surveys),
+            images_without_labels=sum(survey.unlabelled for survey in surveys),
+        )
+    if unused := unused_files(splits):
+        print(printable(describe_unused(unused)))
+    summary = dict(
+        classes=classes,
+        unit=splits[0].dataset.unit,
+        splits=totals,
+        unused_files={kind: len(paths) for kind, paths in by_kind(unused).items()},
+        notes={problem: len(items) for problem, items in findings.notes.items()},
+        faults={problem: len(items) for problem, items in findings.faults.items()},
+    )
     kinds = (("note", findings.notes), ("fault", findings.faults))
     for kind, problems in kinds:
         for paragraph in describe(problems, _MOST_PRINTED):
@@ -49,11 +73,15 @@ def report_data(config: Config, folder: Path) -> DataSummary:
     everything = [
         f"{kind}: {paragraph}\n" for kind, problems in kinds for paragraph in describe(problems, None)
     ]
+    everything += [
+        f"{text}\n" for text in describe({"Files that are not used.": unused} if unused else {}, None)
+    ]
     listed, sheet = folder / "problems.txt", folder / "samples.png"
     picture = None if findings.faults else draw_samples(config, splits[0])
     try:
         folder.mkdir(parents=True, exist_ok=True)
         listed.write_text("".join(everything), encoding="utf-8")
+        (folder / "summary.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
         if picture:
             picture.save(sheet)
     except OSError as error:
@@ -66,11 +94,6 @@ def report_data(config: Config, folder: Path) -> DataSummary:
         f"No faults. {sheet} shows samples as the model sees them."
         + (f" {listed} lists every note." if everything else "")
     )
-    classes, totals = splits[0].dataset.classes, {}
-    for name in dict.fromkeys(split.name for split in splits):  # a split may join several data sets
-        surveys = [split.survey for split in splits if split.name == name]
-        counts = {kind: sum(s.amounts[label] for s in surveys) for label, kind in enumerate(classes)}
-        totals[name] = dict(images=sum(len(survey.samples) for survey in surveys), counts=counts)
     return DataSummary(tuple(classes), totals, describe(findings.notes), sheet)
 
 

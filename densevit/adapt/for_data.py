@@ -7,19 +7,21 @@ from typing import Any
 
 from mmengine import Config
 
+from densevit.adapt.accounting import describe_split, describe_unused, unused_files
 from densevit.adapt.checks import survey_config
 from densevit.adapt.for_images import adapt_to_images
 from densevit.adapt.schedule import adapt_schedule
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_counts, import_densevit
 from densevit.data.checked import SKIPPABLE
+from densevit.data.discovery.meanings import sided_names
+from densevit.data.discovery.proposal import Stated
 from densevit.data.findings import listing
-from densevit.data.holdout import choose_holdout
 from densevit.errors import UserError
 from densevit.tasks import task_of
 
 
-def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
+def adapt_to_data(config: Config, folder: str | os.PathLike[str], stated: Stated) -> list[str]:
     """Points the config at the data in `folder`, and returns the changes made."""
     root = Path(os.path.abspath(Path(folder).expanduser()))
     if not root.is_dir():
@@ -30,14 +32,7 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
         raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
     changes: list[str] = []
     task = task_of(config)
-    datasets, names = task.find_data(config, root, changes)
-    if "val" not in datasets:
-        holdout = choose_holdout(names)
-        datasets["val"] = dict(datasets["train"], holdout=dict(part="val", **holdout))
-        datasets["train"]["holdout"] = dict(part="train", **holdout)
-        changes.append(
-            f"The data has no validation split, so a part is held out with seed {holdout['seed']}."
-        )
+    datasets = task.find_data(config, root, stated, changes)
     _install(config, datasets)
     import_densevit(config)
 
@@ -45,18 +40,27 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str]) -> list[str]:
     if any(SKIPPABLE in problem for problem in findings.faults):
         _install(config, {role: dict(options, skip_missing=True) for role, options in datasets.items()})
         changes.append("Samples that lack a readable file are left out (skip_missing=True).")
-    for split in splits:
-        place = split.dataset.ann_file or split.dataset.data_prefix["img_path"]
-        changes.append(
-            f"{split.name}: {len(split.survey.samples):,} images of {os.path.relpath(place, root)}"
-        )
+    changes += [describe_split(split.name, [split.survey]) for split in splits]
+    changes += [describe_unused(unused)] if (unused := unused_files(splits)) else []
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
     adapt_to_images(config, splits, changes)
     task.adapt_to_labels(config, splits, changes)
+    if sided := sided_names(classes):
+        _stop_mirroring(config)
+        changes.append(f"Images are not mirrored, since that would change the class {sided[0]!r}.")
     adapt_schedule(config, len(splits[0].survey.samples), changes)
     return changes
+
+
+def _stop_mirroring(config: Config) -> None:
+    for step in dicts_in(list(config.values())):
+        kind = str(step.get("type")).rpartition(".")[2]
+        if kind == "RandomFlip":
+            step.update(prob=0.0, direction="horizontal")
+        elif kind == "TrainView":
+            step["flip"] = 0.0
 
 
 def _size_heads(config: Config, count: int) -> None:
@@ -81,7 +85,7 @@ def _install(config: Config, datasets: dict[str, dict[str, Any]]) -> None:
         dataset.update({} if split == "train" else dict(test_mode=True))
         dataset["pipeline"] = pipeline
         config["train_pipeline" if split == "train" else "test_pipeline"] = deepcopy(pipeline)
-    for name in ("data_root", "metainfo", "dataset_type"):
+    for name in ("data_root", "metainfo", "source", "dataset_type"):
         config.pop(name, None)
         if name in datasets["train"]:
             config[name] = datasets["train"][name]

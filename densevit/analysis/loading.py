@@ -1,7 +1,6 @@
 """From a MODEL of the command line to a model with its data."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,16 @@ from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import mirrored
 from densevit.configure.loading import shipped_configs
 from densevit.configure.parts import require_parts
-from densevit.data.discovery.mask_layout import find_mask_splits
+from densevit.data.cifar import find_cifar
+from densevit.data.discovery.links import find_links
+from densevit.data.discovery.roles import roles_of
 from densevit.data.images import list_images
+from densevit.data.sources.patterns import files_in
 from densevit.engine.hardware.device import to_device
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
 from densevit.models.build import build_model, building
-from densevit.tasks.classification.class_data import use_class_folders
+from densevit.tasks.classification.class_data import find_class_folders
 from densevit.trained import ModelFile, load_trained, open_model
 
 TIMM = "hf:timm/"
@@ -105,12 +107,12 @@ def _bare(
     test_set = _Images(root, test.pipeline) if unlabelled else build_dataset(config, test)
     model, unscored = _classifier(config, name, file, classes)
     if unlabelled or unscored:
-        with suppress(UserError):  # in a segmentation set, masks must not pass for images
-            splits = find_mask_splits(root, [])
-            split = splits.get("val") or splits["train"]
-            test_set = _Images(
-                root / split["data_prefix"]["img_path"], test.pipeline, split.get("mask_suffix")
-            )
+        links = [link for link in find_links(str(root), files_in(str(root))) if link.format == "masks"]
+        if links:  # in a segmentation set, masks must not pass for images
+            roles = roles_of(link.image_folder for link in links)
+            held = [link for link in links if roles.get(link.image_folder, "-")[0] == "val"]
+            paths = {root / image for link in held or links for image, _ in link.pairs}
+            test_set = _Images(root, test.pipeline, sorted(paths))
     return model, test_set, unlabelled or unscored
 
 
@@ -144,15 +146,23 @@ def _classifier(
 
 def _use_folder(config: Config) -> str | None:
     """Points the config at class folders or CIFAR. Returns why not, if the folder holds neither."""
+    root = Path(config.data_root)
+    common: dict[str, Any] = dict(type="densevit.CIFAR", data_root=str(root))
+    splits = dict(train=["train"], test=["test"])
     try:
-        found, _ = use_class_folders(config, Path(config.data_root), [])
+        if not find_cifar(root):
+            source, common = find_class_folders(root, [])
+            splits = source.splits
     except UserError as error:
         return f"The images have no class labels that can be used: {str(error).strip().splitlines()[0]}"
-    test = found.get("val", found["train"])
+    train, test = (
+        splits["train"][0],
+        next(splits[role][0] for role in ("val", "test", "train") if role in splits),
+    )
     # A lone split is what gets tested. Unless it is the training one, nothing says what the model has seen.
-    is_training = "val" in found or test["split"].lower().startswith("train")
-    config.train_dataloader.dataset.update(found["train"], **{} if is_training else dict(split="train"))
-    config.test_dataloader.dataset.update(test)
+    is_training = train != test or test.lower().startswith("train")
+    config.train_dataloader.dataset.update(common, split=train if is_training else "train")
+    config.test_dataloader.dataset.update(common, split=test)
     return None
 
 
@@ -187,10 +197,10 @@ def _use_timm(name: str, config: Config) -> None:
 
 
 class _Images(BaseDataset):
-    """Every image under a folder, without labels, bar those whose stems end in `mask_suffix`."""
+    """Images without labels: by default all those under a folder."""
 
-    def __init__(self, folder: Path, pipeline: list[dict[str, Any]], mask_suffix: str | None = None) -> None:
-        self.paths = [path for path in list_images(folder) if not path.stem.endswith(mask_suffix or ())]
+    def __init__(self, folder: Path, pipeline: list[dict[str, Any]], paths: Sequence[Path] = ()) -> None:
+        self.paths = paths or list_images(folder)
         if not self.paths:
             raise UserError(f"There are no images in {folder}. Give their folder with --data-root.")
         super().__init__(pipeline=pipeline, test_mode=True)

@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out",
         "--work-dir",
         metavar="DIR",
-        help="for samples.png and problems.txt (default: work_dirs/<config name>/check)",
+        help="for summary.json, samples.png and problems.txt (default: work_dirs/<config name>/check)",
     )
 
 

@@ -32,7 +32,7 @@ def stamp(path: str | Path) -> Stamp:
 @cache
 def _readers() -> bytes:
     """Identifies the code that reads the files, so that nothing found by another version is trusted."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return hashlib.sha256(sys.version.encode() + sources).digest()
 
 

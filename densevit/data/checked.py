@@ -1,5 +1,6 @@
 """The base of data sets that check their files before they give a sample."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,8 +14,11 @@ from densevit.data.image_checks import check_images
 from densevit.data.image_kind import PICTURE, Profile
 from densevit.data.images import Inspected, inspect_image
 from densevit.data.palette import make_palette
+from densevit.data.sources.division import read_part
+from densevit.data.sources.samples import UNLABELLED, Pairing, Sample, pair_source
+from densevit.data.sources.source import ROLES, Source
 from densevit.data.text import composed
-from densevit.errors import UserError
+from densevit.errors import UserError, unknown_name
 
 INIT = "`densevit init CONFIG --data-root DIR --out FILE` sets this from the data."
 SKIPPABLE = "Mend them, or set skip_missing=True on the data set."
@@ -32,13 +36,18 @@ class Survey:
     most_objects: int = 0  # in one image
     most_mask_pixels: int = 0  # objects times pixels, in one image
     findings: Findings = field(default_factory=Findings)
+    ignored: int = 0  # pixels
+    unlabelled: int = 0  # images that are left out for lack of labels
+    empty: int = 0  # images that are used and have no object
+    files: set[str] = field(default_factory=set)  # the paths of all that are used, or that a finding names
 
 
 class CheckedDataset(BaseDataset):
     """Refuses data with faults, in any Runner. With `lazy_init` it touches no file.
 
-    `holdout=dict(part="train" or "val", fraction, seed)` takes one side of a seeded split. `skip_missing`
-    leaves out samples that lack a readable file, which are otherwise a fault.
+    `source` says where the images and labels are (see `Source`), and `split` which of its roles to read.
+    Without one, `holdout=dict(part="train" or "val", fraction, seed)` takes one side of a split.
+    `skip_missing` leaves out samples that lack a readable file, which are otherwise a fault.
     """
 
     unit: str  # what Survey.amounts counts
@@ -46,10 +55,18 @@ class CheckedDataset(BaseDataset):
     def __init__(
         self,
         metainfo: Mapping[str, Any] | None = None,
+        source: Mapping[str, Any] | None = None,
+        split: str = "train",
         holdout: Mapping[str, Any] | None = None,
         skip_missing: bool = False,
         **kwargs: Any,
     ) -> None:
+        self.source, self.split = None if source is None else Source.of(source), split
+        if self.source and split not in ROLES:
+            raise unknown_name("split", split, ROLES)
+        if self.source and (holdout or kwargs.get("ann_file")):
+            raise UserError("A data set with a source takes no ann_file or holdout. Set them in the source.")
+        self.root = os.path.abspath(kwargs.get("data_root") or ".")
         self.holdout = holdout
         self.profiles: dict[str, Profile] = {}  # by path, of the images that were inspected
         self.skip_missing = skip_missing
@@ -82,6 +99,39 @@ class CheckedDataset(BaseDataset):
     def survey(self) -> Survey:
         """Reads and checks the split, from the cache where its files have not changed."""
         raise NotImplementedError
+
+    @property
+    def place(self) -> str:
+        """Names the split in a message."""
+        return f"The {self.split} split" if self.source else self.ann_file
+
+    def pair(self) -> Pairing:
+        """The samples of all the source's splits."""
+        assert self.source
+        return pair_source(self.root, self.source)
+
+    def samples(self, survey: Survey) -> list[Sample]:
+        """Those of the source that are in this split."""
+        assert self.source
+        if not os.path.isdir(self.root):
+            raise UserError(f"{self.root} does not exist. Give the data's folder with --data-root.")
+        pairing = self.pair()
+        part = read_part(self.root, self.source, pairing, self.split)
+        survey.findings.include(pairing.findings)
+        survey.findings.include(part.findings)
+        names = [*self.source.lists.values(), *(name for s in part.samples + part.left_out for name in s[:2])]
+        for problem, item in part.missing:
+            self.report_missing(survey.findings, problem, item)
+            survey.unlabelled += problem == UNLABELLED
+            names.append(item)
+        start = os.path.join(self.root, "")
+        survey.files.update(name if name.startswith("/") else start + name for name in set(names))
+        if not part.samples and not part.left_out and self.source.images:
+            survey.findings.fault(
+                f"{self.root} has no {self.split} images {self.source.images[0]} with the labels "
+                f"{self.source.labels[0]}. For data in another layout, write a config with `densevit init`."
+            )
+        return part.samples
 
     def inspect_images(
         self, folder: str, paths: list[str], findings: Findings

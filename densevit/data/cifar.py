@@ -1,6 +1,7 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), in their binary form or their Python form."""
 
 import codecs
+import os
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.holdout import is_in_part
 from densevit.errors import UserError, unknown_name
 from densevit.registry import DATASETS
 
@@ -38,10 +40,10 @@ class CIFAR(CheckedDataset):
     def __init__(self, data_root: str = "", split: str = "train", **options: Any) -> None:
         if split not in ("train", "test"):
             raise unknown_name("CIFAR split", split, ("train", "test"))
-        self.split, self.names_file = split, find_cifar(data_root)
+        self.names_file = find_cifar(data_root)
         names = _read_names(self.names_file) if self.names_file else [str(n) for n in range(100)]
         metainfo = {**(options.pop("metainfo", None) or {}), "classes": names}
-        super().__init__(metainfo, data_root=str(data_root), **options)
+        super().__init__(metainfo, split=split, data_root=str(data_root), **options)
 
     def survey(self) -> Survey:
         if self.names_file is None:
@@ -55,10 +57,11 @@ class CIFAR(CheckedDataset):
         batches = [_read_batch(self.names_file.with_name(name), len(self.classes)) for name in names]
         self.pixels = np.concatenate([pixels for pixels, _ in batches])
         labels = [label for _, part in batches for label in part]
-        samples = [
-            dict(img_path=f"{self.split}/{row}", row=row, gt_label=label) for row, label in enumerate(labels)
-        ]
-        return Survey(samples, Counter(labels), Counter(labels))
+        rows = [row for row in range(len(labels)) if is_in_part(str(row), self.holdout)]
+        samples = [dict(img_path=f"{self.split}/{row}", row=row, gt_label=labels[row]) for row in rows]
+        counts = Counter(labels[row] for row in rows)
+        files = {os.path.abspath(self.names_file.with_name(name)) for name in (*names, self.names_file.name)}
+        return Survey(samples, counts, counts, files=files)
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         info = super().get_data_info(idx)

@@ -12,6 +12,8 @@ from densevit.data.findings import Findings
 from densevit.data.holdout import is_in_part
 from densevit.data.images import is_clutter, list_images
 from densevit.data.pairing import normal
+from densevit.data.sources.samples import Pairing, Sample
+from densevit.data.sources.source import Source, once
 from densevit.data.text import read_lines
 from densevit.errors import UserError, unknown_name
 from densevit.registry import DATASETS
@@ -29,6 +31,7 @@ class ClassFolder(CheckedDataset):
 
     The data's classes are the lines of `meta/classes.txt`, or else the folders of `train/` (without one, of
     this split), or else ImageNet's. `metainfo["classes"]` may give them another order: they go by name.
+    With a `source`, `split` is a role, and the source's `splits` give the names of its folders or lists.
     """
 
     unit = "images"
@@ -41,12 +44,14 @@ class ClassFolder(CheckedDataset):
         **options: Any,
     ) -> None:
         root = Path(data_root)
-        self.folder, self.list_file = root / split, root / "meta" / f"{split}.txt"
+        splits = Source.of(options["source"]).splits if options.get("source") else {}
+        own = splits.get("train", [split])[0]
+        self.folder, self.list_file = root / own, root / "meta" / f"{own}.txt"
         self.known = _classes_in(root, self.folder)
         if list(self.known) == list(self.known.values()) and _is_imagenet(self.known):
             self.known = dict(zip(self.known, self.benchmark()["classes"], strict=True))
         names = list(self.known.values()) or self.benchmark()["classes"]
-        options.update(data_root=str(data_root), data_prefix=dict(img_path=split))
+        options.update(data_root=str(data_root), split=split, data_prefix=dict(img_path=split))
         super().__init__({"classes": names, **(metainfo or {})}, **options)
 
     @staticmethod
@@ -57,12 +62,17 @@ class ClassFolder(CheckedDataset):
 
     def survey(self) -> Survey:
         survey = Survey()
-        found = (
-            self._listed(survey.findings) if self.list_file.is_file() else self._in_folders(survey.findings)
-        )
-        start = len(os.path.join(self.folder, ""))
-        pairs = [(path, label) for path, label in found if is_in_part(path[start:], self.holdout)]
-        inspected = self.inspect_images(str(self.folder), [path for path, _ in pairs], survey.findings)
+        if self.source:
+            folder = self.root
+            pairs = [(os.path.join(folder, each.image), int(each.label)) for each in self.samples(survey)]
+        else:
+            folder, start = str(self.folder), len(os.path.join(self.folder, ""))
+            pairs = [
+                pair for pair in self._found(survey.findings) if is_in_part(pair[0][start:], self.holdout)
+            ]
+            survey.files.update(os.path.abspath(path) for path, _ in pairs)
+        survey.files.update(map(str, Path(self.root).glob("meta/*.txt")))
+        inspected = self.inspect_images(folder, [path for path, _ in pairs], survey.findings)
         for (path, label), result in zip(pairs, inspected, strict=True):
             if isinstance(result, UserError):
                 self.report_missing(survey.findings, "Images that cannot be used", result)
@@ -72,6 +82,27 @@ class ClassFolder(CheckedDataset):
             survey.findings.fault(f"There are no labelled images in {self.folder}. {LAYOUT}")
         survey.amounts = survey.images = Counter(sample["gt_label"] for sample in survey.samples)
         return survey
+
+    def pair(self) -> Pairing:
+        assert self.source
+        splits, start = self.source.splits, os.path.join(self.root, "")
+
+        def find() -> Pairing:
+            pairing = Pairing()
+            for role, name in ((role, name) for role, names in splits.items() for name in names):
+                part = ClassFolder(self.root, name, dict(classes=self.classes), lazy_init=True)
+                part.known = self.known
+                if role == self.split or part.folder.is_dir() or part.list_file.is_file():
+                    found = part._found(pairing.findings)
+                    pairing.samples += [
+                        Sample(path.removeprefix(start), str(n), None, role) for path, n in found
+                    ]
+            return pairing
+
+        return once(repr(("folders", self.root, splits, self.classes)), find)
+
+    def _found(self, findings: Findings) -> Iterator[tuple[str, int]]:
+        return self._listed(findings) if self.list_file.is_file() else self._in_folders(findings)
 
     def _in_folders(self, findings: Findings) -> Iterator[tuple[str, int]]:
         if not self.folder.is_dir():

@@ -1,25 +1,24 @@
 """Reads a COCO file into the one ground truth that training and evaluation share."""
 
-import json
 import marshal
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from densevit.data.cache import remembered, stamp
-from densevit.data.coco_objects import clean_object
+from densevit.data.coco_objects import as_flag, clean_object
 from densevit.data.findings import Findings
 from densevit.data.images import MAX_PIXELS
 from densevit.data.pairing import normal
-from densevit.data.text import composed
+from densevit.data.text import composed, read_json
 from densevit.errors import UserError
 
-MAX_BYTES = 4 * 2**30
+MOST_BOXED = 0.25  # the share of objects without a mask up to which masks are learnt
 BOXED = "Objects have no mask, or only polygons of under three points. Their box stands in for it."
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 _UNKNOWN_SIZE = (2**15, 2**15)  # nothing lies outside an image whose size the file leaves out
 
 
@@ -62,35 +61,35 @@ def unpack_objects(packed: bytes, labels: dict[str, int]) -> list[dict[str, Any]
 
 
 def read_coco(path: str | os.PathLike[str]) -> CocoFile:
-    """Parses and cleans a file once; until it changes, later calls read the cache."""
-    path = Path(path)
+    return cached(
+        "coco", Path(path), lambda: stamp(Path(path)), lambda: clean(_parse(Path(path)), Findings())
+    )
+
+
+def cached(kind: str, path: str | Path, state: Callable[[], Any], read: Callable[[], tuple]) -> CocoFile:
+    """`read` gives what `clean` does. Until `state` gives something else, later calls read the cache."""
 
     def refresh(stored: tuple | None) -> tuple:
-        current = stamp(path)
-        return stored if stored and stored[0] == current else (current, _clean(path))
+        current = state()
+        return stored if stored and stored[0] == current else (current, read())
 
     try:
-        categories, parents, images, faults, notes = remembered("coco", path, refresh)[1]
+        categories, parents, images, faults, notes = remembered(kind, path, refresh)[1]
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     return CocoFile(categories, parents, [CocoImage(*image) for image in images], Findings(faults, notes))
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is above the limit of {MAX_BYTES >> 30} GiB. Split it into several files.")
-    try:
-        content = json.loads(path.read_bytes())
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it, or export it again.") from error
+    content = read_json(path)
     if not isinstance(content, dict) or not all(
         isinstance(content.get(k), list) for k in ("images", "categories")
     ):
         raise NotCocoError(
             f"{path} is not in COCO format, which has lists of images, annotations and categories."
         )
+    if not isinstance(content.get("annotations") or [], list):
+        raise NotCocoError(f"{path} is not in COCO format: its annotations are not a list.")
     return content
 
 
@@ -101,7 +100,7 @@ def _id(value: Any) -> int | str:
     return int(value) if value == int(value) else str(value)
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return f"it has no {error}" if isinstance(error, KeyError) else str(error)
 
 
@@ -113,8 +112,8 @@ def _categories(content: dict[str, Any], findings: Findings) -> tuple[dict[int |
             key, name = _id(category["id"]), composed(str(category["name"]).strip())
             if category["name"] is None or not name:
                 raise KeyError("name")
-        except _MALFORMED as error:
-            findings.fault("Categories are malformed. Mend them.", f"number {position + 1}: {_reason(error)}")
+        except MALFORMED as error:
+            findings.fault("Categories are malformed. Mend them.", f"number {position + 1}: {reason(error)}")
             continue
         if names.setdefault(key, name) != name:
             findings.fault(
@@ -132,9 +131,9 @@ def _images(content: dict[str, Any], findings: Findings) -> dict[int | str, tupl
             width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
             if min(width, height) < 0 or width * height > MAX_PIXELS:
                 raise ValueError(f"{file} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
-        except _MALFORMED as error:
+        except MALFORMED as error:
             findings.fault(
-                "Image entries are malformed. Mend them.", f"number {position + 1}: {_reason(error)}"
+                "Image entries are malformed. Mend them.", f"number {position + 1}: {reason(error)}"
             )
             continue
         if key in images:
@@ -146,17 +145,35 @@ def _images(content: dict[str, Any], findings: Findings) -> dict[int | str, tupl
     return images
 
 
-def _clean(path: Path) -> tuple:
-    """The fields of a CocoFile, as plain data for the cache."""
-    content, findings = _parse(path), Findings()
+def _are_all_crowds(annotations: list[Any]) -> bool:
+    """Some exporters take iscrowd=1 to mean RLE. Real crowds are a few among the objects."""
+    crowds = sum(isinstance(each, dict) and as_flag(each.get("iscrowd")) for each in annotations)
+    return crowds > max(3, len(annotations) / 2)
+
+
+def _without_doubles(objects: list[tuple[str, dict[str, Any]]], findings: Findings) -> list:
+    boxes = {(name, *found["bbox"]) for name, found in objects}
+    if len(boxes) == len(objects):
+        return objects
+    unique: dict[str, tuple[str, dict[str, Any]]] = {}
+    for entry in objects:
+        if unique.setdefault(repr((entry[0], dict(entry[1], id=0))), entry) is not entry:
+            findings.note("Objects are listed twice, and count once.", f"id {entry[1]['id']}")
+    return list(unique.values())
+
+
+def clean(content: dict[str, Any], findings: Findings) -> tuple:
+    """The one pass over the objects of every format. Gives the fields of a CocoFile, as plain data."""
     names, parents = _categories(content, findings)
     images = _images(content, findings)
     objects = defaultdict(list)
-    boxed = defaultdict(list)
+    boxed = set()
     seen = set()
     annotations = content.get("annotations") or []
-    if not isinstance(annotations, list):
-        raise NotCocoError(f"{path} is not in COCO format: its annotations are not a list.")
+    if _are_all_crowds(annotations):
+        findings.note("Most objects are marked as crowds, as some tools mark RLE. They are read as ordinary.")
+        annotations = [dict(each, iscrowd=0) if isinstance(each, dict) else each for each in annotations]
+    is_official = "cocodataset.org" in str(content.get("info")) and len(names) == 80  # scored as it stands
     for position, annotation in enumerate(annotations):
         name = f"number {position + 1}"
         try:
@@ -175,23 +192,24 @@ def _clean(path: Path) -> tuple:
                 height, width = annotation["segmentation"]["size"]
                 images[image] = file, width, height
             found = clean_object(annotation, (width, height) if width else _UNKNOWN_SIZE, name, findings)
-        except _MALFORMED as error:
-            findings.fault("Annotations are malformed. Mend or remove them.", f"{name}: {_reason(error)}")
+        except MALFORMED as error:
+            findings.fault("Annotations are malformed. Mend or remove them.", f"{name}: {reason(error)}")
             continue
         if not found:
             continue
         if not found["segmentation"]:
             findings.note(BOXED, name)
-            boxed[image].append(names[category])
             x, y, w, h = found["bbox"]
             found["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+            boxed.add(id(found["segmentation"]))
         objects[image].append((names[category], dict(found, id=key)))
     _check_units(images, objects, findings)
     rows = []
     for key, entry in images.items():
-        own = objects.pop(key, [])
+        own = objects.get(key, []) if is_official else _without_doubles(objects.get(key, []), findings)
+        plain = [name for name, o in own if id(o["segmentation"]) in boxed]
         encoded = [name for name, o in own if isinstance(o["segmentation"], dict) and not o["iscrowd"]]
-        counts = (dict(Counter(kind)) for kind in ([name for name, _ in own], boxed[key], encoded))
+        counts = (dict(Counter(kind)) for kind in ([name for name, _ in own], plain, encoded))
         rows.append((key, *entry, *counts, marshal.dumps(own)))
     # Of two categories with one name, the later is the class: Roboflow lists a parent first.
     return {name: key for key, name in names.items()}, parents, rows, findings.faults, findings.notes

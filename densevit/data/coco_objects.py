@@ -1,6 +1,6 @@
 """Cleans one COCO annotation. A sound one keeps every number exactly as the file has it."""
 
-from math import isfinite
+from math import isfinite, radians
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,33 @@ def _measure(mask: Mask, size: Size) -> tuple[list[float], float]:
     return rle.toBbox(encoded).tolist(), float(rle.area(encoded))
 
 
+def _overlap(box: list[float], other: list[float]) -> float:
+    """The share of `box` that lies in `other`."""
+    sides = [min(box[n] + box[n + 2], other[n] + other[n + 2]) - max(box[n], other[n]) for n in (0, 1)]
+    return max(sides[0], 0) * max(sides[1], 0) / (box[2] * box[3]) if box[2] * box[3] else 1
+
+
+def _check_runs(mask: dict[str, Any], box: list[float], size: Size, name: str, findings: Findings) -> None:
+    if _overlap(_measure(mask, size)[0], box) >= 0.5:
+        return
+    y, x, height, width = _measure(dict(mask, size=list(size)), size[::-1])[0]
+    if _overlap([x, y, width, height], box) >= 0.5:
+        findings.fault(
+            "Masks lie outside their boxes, as their RLE runs go along rows. COCO's go down the columns: "
+            "encode them with pycocotools.",
+            name,
+        )
+    else:
+        findings.note("Masks lie mostly outside their boxes.", name)
+
+
+def _turned_box(x: float, y: float, width: float, height: float, degrees: float) -> list[float]:
+    """The upright box around one that is turned about its centre."""
+    cos, sin = abs(np.cos(radians(degrees))), abs(np.sin(radians(degrees)))
+    across, down = width * cos + height * sin, width * sin + height * cos
+    return np.round([x + (width - across) / 2, y + (height - down) / 2, across, down], 6).tolist()
+
+
 def _is_crowd(annotation: dict[str, Any], name: str, findings: Findings) -> bool:
     if as_flag(annotation.get("ignore")):
         return True
@@ -91,6 +118,12 @@ def clean_object(
     if width < 0 or height < 0:
         findings.note("Boxes have a negative width or height, and are read as drawn backwards.", name)
         x, y, width, height = min(x, x + width), min(y, y + height), abs(width), abs(height)
+    attributes = annotation.get("attributes")
+    if not mask and isinstance(attributes, dict) and (degrees := float(attributes.get("rotation") or 0)):
+        findings.note("Boxes are turned, as CVAT allows. Each is read as the upright box around it.", name)
+        x, y, width, height = _turned_box(x, y, width, height, degrees)
+    if isinstance(mask, dict) and width * height:
+        _check_runs(mask, [x, y, width, height], size, name, findings)
     if mask and width * height == 0:
         x, y, width, height = _measure(mask, size)[0]
         if width * height:

@@ -17,6 +17,7 @@ from densevit.errors import UserError
 
 COLOUR = 1 << 24
 MAX_VALUES = 4096
+_LOSSY = ("JPEG", "MPO")
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
@@ -37,10 +38,8 @@ def value_of(code: int) -> int | str:
 
 
 def _codes(path: str | os.PathLike[str], image: Image.Image) -> np.ndarray:
-    if image.format in ("JPEG", "MPO"):
-        raise UserError(f"{path} is a JPEG, which blurs labels. Export the masks again as PNG.")
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode in ("1", "LA"):
+    if image.mode in ("1", "LA") or image.format in _LOSSY:
         image = image.convert("L")
     if len(image.getbands()) == 1:
         codes = np.asarray(image)
@@ -52,6 +51,11 @@ def _codes(path: str | os.PathLike[str], image: Image.Image) -> np.ndarray:
     red, green, blue = (np.asarray(band) for band in image.convert("RGB").split())
     codes = COLOUR | red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue
     return np.where((red == green) & (green == blue), red, codes)
+
+
+def read_codes(path: str | os.PathLike[str]) -> np.ndarray:
+    with open_image(path) as image:
+        return _codes(path, image)
 
 
 def split_runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -72,9 +76,17 @@ def find_runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return *np.unique(values, return_inverse=True), lengths
 
 
-def inspect_mask(path: str) -> tuple[int, int, dict[int, tuple[int, int, int | None]]]:
-    """Width, height and, for each code, its pixels, its runs and the code of its palette colour, if any."""
+def inspect_mask(path: str, soft: bool = False) -> tuple[int, int, dict[int, tuple[int, int, int | None]]]:
+    """Width, height and, for each code, its pixels, its runs and the code of its palette colour, if any.
+
+    Only a `soft` mask, which is cut at a threshold, may be a JPEG.
+    """
     with open_image(path) as image:
+        if image.format in _LOSSY and not soft:
+            raise UserError(
+                f"{path} is a JPEG, which blurs labels. Export the masks again as PNG or, for two classes, "
+                "set threshold=128 on the data set."
+            )
         codes = _codes(path, image)
         palette = image.getpalette() if image.mode == "P" else None
     distinct, which, lengths = find_runs(codes)
@@ -93,8 +105,7 @@ def inspect_mask(path: str) -> tuple[int, int, dict[int, tuple[int, int, int | N
 
 def read_mask(path: str | os.PathLike[str], table: Mapping[int, int]) -> np.ndarray:
     """(H, W) labels by `table`, from code to label: uint8, or uint16 where the labels need it."""
-    with open_image(path) as image:
-        codes = _codes(path, image)
+    codes = read_codes(path)
     if codes.dtype == np.uint8 and max(table.values()) < 256:
         lookup = np.array([table.get(code, -1) for code in range(256)], np.int16)
         if (labels := cv2.LUT(codes, lookup)).min() >= 0:

@@ -1,17 +1,23 @@
-"""A folder of images with a folder of masks."""
+"""Images with a class for each pixel, from masks or from polygons."""
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from densevit.data.cache import inspect_files
 from densevit.data.checked import INIT, CheckedDataset, Survey
+from densevit.data.coco_file import BOXED, MOST_BOXED, labels_of
+from densevit.data.drawn import Drawing, count_pixels
 from densevit.data.findings import Findings, listing
+from densevit.data.formats.common import IGNORED
 from densevit.data.holdout import is_in_part
 from densevit.data.images import size_mismatch
 from densevit.data.masks import code_of, inspect_mask, value_of
+from densevit.data.objects import read_objects
 from densevit.data.pairing import normal, pair_files
+from densevit.data.sources.source import PICTURE_FORMATS
 from densevit.data.text import read_lines
 from densevit.errors import UserError
 from densevit.registry import DATASETS
@@ -26,13 +32,24 @@ For data of your own, write a config with `densevit init CONFIG --data-root DIR 
 Mask = tuple[str, str, dict[int, tuple[int, int, int | None]]]  # image path, mask path, inspect_mask's values
 
 
+def in_colours(mask: Mask) -> Mask:
+    """A palette file's values by their colours."""
+    merged: dict[int, tuple[int, int, int | None]] = {}
+    for index, (pixels, runs, colour) in mask[2].items():
+        before = merged.get(code := index if colour is None else colour, (0, 0))
+        merged[code] = before[0] + pixels, before[1] + runs, None
+    return mask[0], mask[1], merged
+
+
 @DATASETS.register_module()
 class SegDataset(CheckedDataset):
-    """Images in `data_prefix["img_path"]`, paired by stem with masks in `data_prefix["seg_map_path"]`.
+    """A `source`, or images in `data_prefix["img_path"]` with masks in `data_prefix["seg_map_path"]`.
 
     `class_values` gives the number or "#rrggbb" that stands for each class in the masks. It defaults to
     0, 1, ..., or 1, 2, ... with `reduce_zero_label`, or 0 and 255 for two classes stored so. Pixels of
     `ignored_values` get the label `ignore_index`. `ann_file` may list the stems or images to use, one a line.
+    With a `threshold`, values from it on are the second of two classes. `by_colour` reads a palette file's
+    colours, not its indices. Objects go by their names, and what lies outside them all is the first class.
     """
 
     unit = "pixels"
@@ -45,6 +62,8 @@ class SegDataset(CheckedDataset):
         reduce_zero_label: bool = False,
         ignore_index: int = 255,
         mask_suffix: str = "",
+        threshold: int | None = None,
+        by_colour: bool = False,
         **kwargs: Any,
     ) -> None:
         self.class_values = class_values
@@ -52,6 +71,8 @@ class SegDataset(CheckedDataset):
         self.reduce_zero_label = reduce_zero_label
         self.ignore_index = ignore_index
         self.mask_suffix = mask_suffix
+        self.threshold = threshold
+        self.by_colour = by_colour
         self.present: set[int] = set()
         self.table: dict[int, int] = {}
         self.colours: dict[int, tuple[int, str]] = {}  # each palette index's colour, and a mask that has it
@@ -66,35 +87,94 @@ class SegDataset(CheckedDataset):
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         info = super().get_data_info(idx)
-        return dict(info, label_table=self.table, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
+        palette = info.pop("palette", None)
+        table = {index: self.table[code] for index, code in palette.items()} if palette else self.table
+        return dict(info, label_table=table, reduce_zero_label=self.reduce_zero_label, seg_fields=[])
 
     def survey(self) -> Survey:
         survey = Survey()
-        masks = self.inspect(survey.findings)
+        if self.source and self.source.format not in PICTURE_FORMATS:
+            return self._survey_objects(survey)
+        stored = self.inspect(survey, soft=self.threshold is not None)
+        masks = [*map(in_colours, stored)] if self.by_colour else stored
+        for _, mask, values in masks:
+            for code, (_, _, colour) in values.items():
+                if colour is not None and self.threshold is None:
+                    self.colours.setdefault(code, (colour, mask))
+                    self.check_colour(code, colour, mask, survey.findings)
         self.present = {code for _, _, values in masks for code in values}
         self.table = self._make_table()
-        for image, mask, values in masks:
+        for (image, mask, values), (_, _, indices) in zip(masks, stored, strict=True):
             survey.samples.append(dict(img_path=image, seg_map_path=mask))
+            if self.by_colour:
+                palette = {index: facts[2] for index, facts in indices.items() if facts[2] is not None}
+                survey.samples[-1].update(palette=palette)
             if unknown := [str(value_of(code)) for code in values if code not in self.table]:
                 survey.findings.fault(
                     f"Masks hold values outside the {len(self.classes)} classes. List each in class_values "
                     f"or ignored_values. {INIT}",
                     f"{mask}: {listing(unknown)}",
                 )
-            for code, (pixels, _, _) in values.items():
-                if (label := self.table.get(code, self.ignore_index)) != self.ignore_index:
-                    survey.amounts[label] += pixels
-                    survey.images[label] += 1
+            self._count(
+                survey, [(self.table.get(code, self.ignore_index), v[0]) for code, v in values.items()]
+            )
         if masks and not survey.findings.faults:
             self._check_fit(survey, masks)
         return survey
 
-    def inspect(self, findings: Findings) -> list[Mask]:
+    def _count(self, survey: Survey, pixels: list[tuple[int, int]]) -> None:
+        """Adds one image's labels, each with its number of pixels."""
+        for label, count in pixels:
+            if label == self.ignore_index:
+                survey.ignored += count
+            else:
+                survey.amounts[label] += count
+        survey.images.update({label for label, _ in pixels} - {self.ignore_index})
+
+    def _survey_objects(self, survey: Survey) -> Survey:
+        assert self.source
+        file, located = read_objects(self, survey)
+        labels = {"_background_": 0, **labels_of(self.classes), IGNORED: self.ignore_index}
+        used = {name for each in located for name in each.entry.counts}
+        if others := sorted(used - set(labels)):
+            file.findings.fault(f"Objects are of none of the config's classes. {INIT}", *map(repr, others))
+        total = sum(sum(each.entry.counts.values()) for each in located)
+        if (boxed := sum(sum(each.entry.boxed.values()) for each in located)) > MOST_BOXED * total:
+            file.findings.fault(
+                f"{boxed:,} of {total:,} objects are boxes, which do not say what each pixel is. "
+                "Start from a detection config."
+            )
+            survey.findings.notes = {
+                key: items for key, items in survey.findings.notes.items() if BOXED not in key
+            }
+        in_order = self.source.format == "labelme"
+        drawings = [
+            Drawing(entry.packed, width, height, labels, in_order) for entry, _, width, height in located
+        ]
+        for each, drawing, pixels in zip(
+            located, drawings, count_pixels(f"drawn-{self.split}", self.root, drawings), strict=True
+        ):
+            survey.samples.append(dict(img_path=each.path, drawing=drawing))
+            survey.empty += not each.entry.counts
+            self._count(survey, [*pixels.items()])
+        if not located:
+            file.findings.fault("None of its images is left to use.")
+        survey.findings.include(file.findings, self.place)
+        return survey
+
+    def inspect(self, survey: Survey, soft: bool) -> list[Mask]:
         """The sound pairs of this split, with the values in each mask. Needs no classes."""
-        pairs = list(self._pairs(findings))
-        folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+        findings, folders = survey.findings, (self.root, self.root)
+        if self.source:
+            samples = self.samples(survey)
+            pairs = [(os.path.join(self.root, s.image), os.path.join(self.root, s.label)) for s in samples]
+        else:
+            pairs = list(self._pairs(findings))
+            folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+            survey.files.update([self.ann_file], *pairs)
         images = self.inspect_images(folders[0], [image for image, _ in pairs], findings)
-        labels = inspect_files("masks", folders[1], [mask for _, mask in pairs], inspect_mask)
+        paths, kind = [mask for _, mask in pairs], "soft masks" if soft else "masks"
+        labels = inspect_files(kind, folders[1], paths, partial(inspect_mask, soft=soft))
         masks = []
         for (image_path, mask_path), image, mask in zip(pairs, images, labels, strict=True):
             if isinstance(image, UserError) or isinstance(mask, UserError):
@@ -105,10 +185,6 @@ class SegDataset(CheckedDataset):
                 findings.fault(
                     "Images and their masks differ in size. Export them again at one size.", mismatch
                 )
-            for code, (_, _, colour) in mask[2].items():
-                if colour is not None:
-                    self.colours.setdefault(code, (colour, mask_path))
-                    self.check_colour(code, colour, mask_path, findings)
             masks.append((image_path, mask_path, mask[2]))
         if not masks:
             findings.fault(
@@ -122,7 +198,7 @@ class SegDataset(CheckedDataset):
         if own != colour:
             findings.fault(
                 "Masks differ in their palettes, so an index may not mean one class. Save them with one "
-                "palette, as RGB if the colours are the labels, or as plain indices.",
+                "palette or as plain indices. If the colours are the labels, set by_colour=True.",
                 f"index {index} in {mask} and {example}",
             )
 
@@ -165,6 +241,11 @@ class SegDataset(CheckedDataset):
                 f"ignore_index={self.ignore_index} must lie between the {count} classes and 65535. {INIT}"
             )
         ignored = {code_of(value) for value in self.ignored_values} | ({0} if first else set())
+        if self.threshold is not None:
+            if count != 2:
+                raise UserError(f"A threshold makes two classes, and the config has {count}. {INIT}")
+            cut = {code: int(code >= self.threshold) for code in self.present}
+            return cut | dict.fromkeys(ignored, self.ignore_index)
         if self.class_values is not None:
             codes = [code_of(value) for value in self.class_values]
         elif count == 2 and self.present == {0, 255} and not ignored:
@@ -194,7 +275,7 @@ class SegDataset(CheckedDataset):
         )
         if not survey.amounts or (len(survey.amounts) == 1 and not self.test_mode):
             survey.findings.fault(
-                f"The masks in {self.data_prefix['seg_map_path']} hold the values {shown}, which leaves "
+                f"The masks in {os.path.dirname(masks[0][1])} hold the values {shown}, which leaves "
                 f"{'one class' if survey.amounts else 'no class'} once the ignored ones are taken out "
                 f"(reduce_zero_label={self.reduce_zero_label}). {INIT}"
             )

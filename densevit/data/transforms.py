@@ -28,10 +28,12 @@ class LoadImage(BaseTransform):
 
 @TRANSFORMS.register_module()
 class LoadMask(BaseTransform):
-    """Reads a SegDataset's `seg_map_path` into `gt_seg_map`. A sample without one passes unchanged."""
+    """Reads a SegDataset's mask or polygons into `gt_seg_map`. A sample with neither passes unchanged."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        if "seg_map_path" in results:
+        if "drawing" in results:
+            results.update(gt_seg_map=results["drawing"].draw(), seg_fields=["gt_seg_map"])
+        elif "seg_map_path" in results:
             if "label_table" not in results:
                 raise UserError("densevit.LoadMask needs densevit.SegDataset. Others use LoadAnnotations.")
             results["gt_seg_map"] = read_mask(results["seg_map_path"], results["label_table"])

@@ -14,13 +14,19 @@ from torch import Tensor
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.configure.parts import class_counts
 from densevit.data.checked import CheckedDataset, Survey
+from densevit.data.discovery.proposal import Stated
 from densevit.data.findings import Findings
+from densevit.data.sources.source import Source
 from densevit.errors import UserError
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming, Records, Result
 
 Size = tuple[int, int]  # height, width
-FoundData = tuple[dict[str, dict[str, Any]], list[str]]
+FoundData = dict[str, dict[str, Any]]  # the options of each split's data set
+
+
+def datasets_of(source: Source, **options: Any) -> FoundData:
+    return {role: dict(options, source=source.options(), split=role) for role in source.roles}
 
 
 class Split(NamedTuple):
@@ -88,8 +94,8 @@ class Task(ABC):
         return dict(inputs=list(torch.from_numpy(pixels)), data_samples=samples)
 
     @abstractmethod
-    def find_data(self, config: Config, root: Path, changes: list[str]) -> FoundData:
-        """The options of each split's data set in a folder, and the names of the training images."""
+    def find_data(self, config: Config, root: Path, stated: Stated, changes: list[str]) -> FoundData:
+        """The options of each split's data set in a folder. There is always a train and a val."""
 
     def adapt_to_labels(self, config: Config, splits: list[Split], changes: list[str]) -> None:  # noqa: B027
         """Sets what depends on the labels, beyond the number of classes."""

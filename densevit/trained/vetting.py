@@ -34,7 +34,7 @@ _LOADING = (
     *("TIMMBackbone", "CLIPTextEncoder", "AppearanceFreeLink", "CameraMotionCompensation"),
     *("RandomSamplingNegPos", "Albu", "InstaBoost"),
 )
-_FOR_PREDICTION = ("data_root", "ann_file", "metainfo", "pipeline")
+_FOR_PREDICTION = ("data_root", "ann_file", "source", "split", "metainfo", "pipeline")
 _VARIABLES = ("data_root", "crop_size")
 _WORDS = re.compile(r"([\w +,-]|\.\d)*")
 # mmengine fetches URLs, and reads these formats with loaders that run code.

@@ -85,7 +85,8 @@ def test_exports_with_other_category_ids_can_be_joined(tmp_path):
 
 
 def test_images_in_two_splits_are_noted(segmentor):
-    segmentor.val_dataloader.dataset.data_prefix = segmentor.train_dataloader.dataset.data_prefix
+    folders = dict(img_path="images/train", seg_map_path="masks/train")
+    segmentor.val_dataloader.dataset.update(source=None, data_prefix=folders)
     assert "both train and val" in check_config(segmentor)[0]
 
 

@@ -74,7 +74,7 @@ def test_exports_are_read_as_they_are(root, export, capsys):
     assert named_boxes(train) == named_boxes(val) == {2: "cat", 12: "dog"}
     assert train.get_data_info(0)["img_path"] != val.get_data_info(0)["img_path"]
     assert perfect_scores(val)["coco/bbox_mAP"] == pytest.approx(1)
-    assert ("held out with seed" in capsys.readouterr().out) == (export in (cvat_task, label_studio, labelme))
+    assert ("is held out" in capsys.readouterr().out) == (export in (cvat_task, label_studio, labelme))
     assert {path: path.read_bytes() for path in root.rglob("*") if path.is_file()} == before
 
 
@@ -166,17 +166,17 @@ def test_faults_end_init_with_a_config_to_check(root):
 
 def test_folders_that_are_not_one_coco_set_get_a_message(root):
     save(photo(), root / "0.jpg")
-    (root / "0.json").write_text(json.dumps(dict(shapes=[])))
-    with pytest.raises(SystemExit, match="labelme2coco"):
-        init(START, root)
     (root / "labels.json").write_text(json.dumps(coco(name="x{}.jpg")))
     with pytest.raises(SystemExit, match=r"None of the images of labels\.json, such as x0\.jpg"):
         init(START, root)
-    (root / "more.json").write_text(json.dumps(coco()))
-    with pytest.raises(SystemExit, match=r"could be any of labels\.json, more\.json"):
-        init(START, root)
     (root / "more.json").write_text(json.dumps(coco())[:50])
     with pytest.raises(SystemExit, match=r"more\.json is not valid JSON"):
+        init(START, root)
+    write_coco(root, coco(), "labels.json", "")
+    write_coco(root, coco(), "more.json", "")
+    with pytest.raises(
+        SystemExit, match=r"read in 2 ways(?s:.*)--labels labels\.json(?s:.*)--labels more\.json"
+    ):
         init(START, root)
 
 

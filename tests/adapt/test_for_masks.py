@@ -57,7 +57,7 @@ def test_one_split_is_divided_and_init_says_so(root, capsys):
     train, val = ({part.get_data_info(n)["img_path"] for n in range(len(part))} for part in parts)
     assert (len(train), len(val), len(train | val)) == (8, 2, 10)
     printed = capsys.readouterr().out
-    assert "held out with seed" in printed
+    assert "is held out" in printed
     assert "unlabelled.jpg" in printed
 
 
@@ -157,7 +157,7 @@ def test_ambiguous_folders_get_a_message(root):
     with pytest.raises(SystemExit, match="smoothed or compressed"):
         init(START, root)
     write_pairs(root, bands([0, 1]), masks="labels/train")
-    with pytest.raises(SystemExit, match="several folders"):
+    with pytest.raises(SystemExit, match="read in 2 ways"):
         init(START, root)
     assert not list(root.parent.glob("*.py"))
 

@@ -7,7 +7,6 @@ from labelled import coco, write_coco
 from densevit.data import coco_file
 from densevit.data.cache import inspect_files
 from densevit.data.coco_file import read_coco
-from densevit.data.holdout import choose_holdout, is_held_out
 
 
 @pytest.fixture
@@ -57,15 +56,3 @@ def test_a_coco_file_is_parsed_once_until_it_changes(tmp_path, monkeypatch):
         assert read_coco(tmp_path / "train.json") == first
     write_coco(tmp_path, coco([(1, "cow"), (2, "dog")]))
     assert list(read_coco(tmp_path / "train.json").categories) == ["cow", "dog"]
-
-
-@pytest.mark.parametrize(("count", "held"), [(2, 1), (5, 1), (50, 10), (500, 100)])
-def test_a_fifth_is_held_out(count, held):
-    names = [f"{number}.jpg" for number in range(count)]
-    holdout = choose_holdout(names)
-    assert sum(is_held_out(name, **holdout) for name in names) == held
-
-
-def test_augmented_copies_stay_on_one_side():
-    sides = [{is_held_out(f"{n}_jpg.rf.{copy}.jpg", 0.5, 0) for copy in "abcdef"} for n in range(20)]
-    assert {frozenset(side) for side in sides} == {frozenset([True]), frozenset([False])}

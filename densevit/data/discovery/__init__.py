@@ -1,1 +1,1 @@
-"""Works out the splits, classes and label encoding of a folder, for `densevit init`."""
+"""Proposes a source for a folder, and works out what its labels mean, for `densevit init`."""

@@ -1,21 +1,27 @@
 """Works out which value in the masks stands for which class."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from densevit.data.discovery.class_lists import ClassList
+import cv2
+import numpy as np
+
+from densevit.data.discovery.class_lists import BACKGROUND, ClassList
+from densevit.data.discovery.roles import spread
 from densevit.data.findings import listing
-from densevit.data.masks import COLOUR, MAX_VALUES, value_of
+from densevit.data.masks import COLOUR, MAX_VALUES, read_codes, value_of
 from densevit.data.segmentation import Mask
 from densevit.errors import UserError
 
+_LOSSY = (".jpg", ".jpeg", ".jfif")
 _UNLABELLED = {"void", "ignore", "ignored", "unlabelled", "unlabeled", "unannotated"}
-_BACKGROUND = {"background", "bg"} | _UNLABELLED
+_BACKGROUND = BACKGROUND | _UNLABELLED
 
 
 class Encoding(NamedTuple):
     classes: dict[int, str]  # by code, in the order of the labels
     ignored: list[int]
+    threshold: int | None = None
 
 
 class Census:
@@ -45,12 +51,74 @@ class Census:
         return listing([str(value_of(code)) for code in self.codes], 15)
 
 
+def colours_are_labels(masks: list[Mask]) -> bool:
+    """Whether palette files go by colour: each has a palette of its own, or others hold those colours."""
+    indices = defaultdict(set)
+    plain = set()
+    for _, _, values in masks:
+        for code, (_, _, colour) in values.items():
+            if colour is None:
+                plain.add(code)
+            else:
+                indices[colour].add(code)
+    used = set().union(*indices.values())
+    if len(plain & set(indices)) != len(plain & used):
+        return len(plain & set(indices)) > len(plain & used)
+    colours = Counter(index for own in indices.values() for index in own)
+    return any(len(own) > 1 for own in indices.values()) and max(colours.values()) > 1
+
+
+def two_classes(listed: ClassList | None, threshold: int, ignored: list[int]) -> Encoding:
+    names = listed.names if listed else ["foreground"]
+    if listed and listed.codes:
+        names = [name for _, name in sorted(zip(listed.codes, names, strict=True))]
+    if len(names) > 2:
+        raise UserError(
+            f"Masks of objects make two classes, and {listed and listed.path} names {len(names)}."
+        )
+    return Encoding(dict(enumerate(["background", *names][-2:])), ignored, threshold)
+
+
+def _middle(masks: list[Mask], census: Census) -> int | None:
+    """Where to cut masks of two greys that were smoothed or compressed. None for any others."""
+    if census.codes[-1] > 255:
+        return None
+    peak = max((code for code in census.codes if code >= census.codes[-1] / 2), key=census.pixels.__getitem__)
+    is_lossy = any(path.lower().endswith(_LOSSY) for _, path, _ in masks)
+    if peak < 48 or not (is_lossy or sum(0.1 * peak < code < 0.9 * peak for code in census.codes) > 3):
+        return None
+    peak = 255 if census.codes[-1] == 255 and census.pixels[255] > census.pixels[peak] / 4 else peak
+    solid = bright = 0
+    for _, path, _ in spread(masks, 40):
+        grey = read_codes(path).astype(np.uint8)
+        change = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+        between = (grey > 0.15 * peak) & (abs(grey - float(peak)) > 0.15 * peak) & (change < 12)
+        solid += int((between | ((change == 0) & (grey > 0) & (grey < peak / 2) & (not is_lossy))).sum())
+        bright += int((grey > peak / 2).sum())
+    return (128 if peak > 240 else (peak + 1) // 2) if solid < bright / 200 else None
+
+
 def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str]) -> Encoding:
     census = Census(masks)
+    if not listed or len(listed.names) <= 2:
+        if middle := _middle(masks, census):
+            remarks.append(f"The masks have two greys with soft edges, and are cut at {middle}.")
+            return two_classes(listed, middle, [])
+        if census.codes == [0, 1, 255] and not any({1, 255} <= set(values) for _, _, values in masks):
+            remarks.append("Some masks mark the foreground with 1 and some with 255. Both are read so.")
+            return two_classes(listed, 1, [])
+    if lossy := next((path for _, path, _ in masks if path.lower().endswith(_LOSSY)), None):
+        raise UserError(
+            f"{lossy} is a JPEG, which blurs labels, and the masks are not just black and white. Export them "
+            "again as PNG."
+        )
+    if listed and listed.doubtful:
+        listed.refuse_header()
     if listed and listed.codes:
         classes = dict(
             zip(_indices(listed, census) if listed.colours else listed.codes, listed.names, strict=True)
         )
+        classes = classes if listed.colours else dict(sorted(classes.items()))
         if 0 in census.pixels and 0 not in classes:
             if listed.codes == list(range(1, len(classes) + 1)) and len(classes) not in census.pixels:
                 raise UserError(
@@ -64,12 +132,25 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
             _refuse_blends(census)
         classes = _in_order(listed, census, remarks) if listed else _unnamed(census, remarks)
     void = [code for code, name in classes.items() if name.strip("_").lower() in _UNLABELLED]
+    if most := [code for code in void if census.pixels[code] > census.pixels.total() / 2]:
+        remarks.append(
+            f"{classes[most[0]]!r} fills most pixels, so it is learnt as the background. If they are really "
+            "unlabelled, move its value from class_values to ignored_values."
+        )
+        void.remove(most[0])
     if len(classes) - len(void) >= 2:
         classes = {code: name for code, name in classes.items() if code not in void}
     customary = {-1, 255, 65535, *void}
     if listed and not listed.codes:
         customary.add(len(listed.names))
-    return Encoding(classes, [code for code in census.codes if code in customary and code not in classes])
+    ignored = [code for code in census.codes if code in customary and code not in classes]
+    if most := [code for code in ignored if census.pixels[code] > census.pixels.total() / 2]:
+        remarks.append(
+            f"{most[0]} has no name and fills most pixels, so it is learnt as the background. If they are "
+            "really unlabelled, move it from class_values to ignored_values."
+        )
+        classes[ignored.pop(ignored.index(most[0]))] = f"class {most[0]}"
+    return Encoding(classes, ignored)
 
 
 def _indices(listed: ClassList, census: Census) -> list[int]:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.configure.parts import steps_for_testing, type_name
+from densevit.data.discovery.meanings import sided_names
 from densevit.errors import UserError
 from densevit.tasks.base import Recipe, Size, Task
-from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_coco_files
+from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_objects
 from densevit.tasks.detection.coco_results import CocoResults
 from densevit.tasks.detection.detections import Detections, Mask, detect_in_windows
 from densevit.tasks.drawing import Overlay
@@ -34,7 +35,7 @@ class DetectionTask(Task):
     scores: ClassVar = {"bbox_mAP": "box AP", "segm_mAP": "mask AP"}
     without_classes = ("RPN",)
     records = CocoResults
-    find_data = staticmethod(use_coco_files)
+    find_data = staticmethod(use_objects)
     adapt_to_labels = staticmethod(adapt_detector)
     check = staticmethod(check_objects)
     in_windows = staticmethod(detect_in_windows)
@@ -84,7 +85,10 @@ class DetectionTask(Task):
     def set_tta(self, config: Config) -> None:
         """A config that has no augmentations gets flips."""
         if "tta_pipeline" not in config:
-            *loading, pack = datasets_in(config.test_dataloader)[0]["pipeline"]
+            dataset = datasets_in(config.test_dataloader)[0]
+            if sided := sided_names((dataset.get("metainfo") or {}).get("classes", ())):
+                raise UserError(f"--tta mirrors images, which would change the class {sided[0]!r}. Drop it.")
+            *loading, pack = dataset["pipeline"]
             if "meta_keys" in pack:
                 pack = dict(pack, meta_keys=(*pack["meta_keys"], "flip", "flip_direction"))
             flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]

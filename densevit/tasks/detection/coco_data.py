@@ -1,6 +1,7 @@
-"""Adapts a detection config to COCO-format data, and checks the two against each other."""
+"""Adapts a detection config to data with objects, and checks the two against each other."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ from densevit.configure.overrides import datasets_in, dicts_in, is_pretrained, s
 from densevit.configure.parts import replace_steps
 from densevit.data.checked import INIT
 from densevit.data.coco import CocoDataset
-from densevit.data.coco_file import BOXED, read_coco
-from densevit.data.discovery.coco_layout import find_coco_classes, find_coco_splits
+from densevit.data.coco_file import BOXED, MOST_BOXED
+from densevit.data.discovery.meanings import as_instances, object_classes
+from densevit.data.discovery.proposal import Stated, propose
+from densevit.data.discovery.splits import settle_splits
 from densevit.data.findings import Findings
+from densevit.data.sources.samples import pair_source
 from densevit.errors import UserError
 from densevit.models.build import model_class
-from densevit.tasks.base import FoundData, Split
+from densevit.tasks.base import FoundData, Split, datasets_of
 
-MOST_BOXED = 0.25  # the share of objects without a mask up to which a mask head is trained
 _MOST_MASK_BYTES = 2**28  # LoadAnnotations draws each object at the full size of its image
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
@@ -32,18 +35,15 @@ def detection_caps(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     return [(part, key) for part in dicts_in(model) for key in keys if part.get(key, 0) > 0]
 
 
-def use_coco_files(config: Config, root: Path, changes: list[str]) -> FoundData:
-    splits = find_coco_splits(root, changes)
-    file = read_coco(root / splits["train"]["ann_file"])
-    classes = find_coco_classes(file, changes)
-    if not classes or not file.images:
-        raise UserError(f"{root / splits['train']['ann_file']} has no labelled objects to train on.")
-    options: dict[str, Any] = dict(type="densevit.CocoDataset", data_root=str(root))
+def use_objects(config: Config, root: Path, stated: Stated, changes: list[str]) -> FoundData:
+    source = as_instances(str(root), propose(str(root), stated, False, changes), stated, False, changes)
+    classes = object_classes(str(root), source, changes)
     is_coco = tuple(classes) == tuple(CocoDataset.benchmark()["classes"])
-    datasets = {
-        role: options | found | ({} if is_coco else dict(metainfo=dict(classes=classes)))
-        for role, found in splits.items()
-    }
+    is_published = is_coco and source.format == "coco" and "val" in source.roles
+    source = replace(source, keep_copies=is_published)
+    source = settle_splits(str(root), source, pair_source(str(root), source), changes)
+    names = {} if is_coco else dict(metainfo=dict(classes=classes))
+    datasets = datasets_of(source, type="densevit.CocoDataset", data_root=str(root), **names)
     if rules := datasets_in(config.train_dataloader)[0].get("filter_cfg"):
         if is_coco:
             datasets["train"]["filter_cfg"] = rules
@@ -54,7 +54,7 @@ def use_coco_files(config: Config, root: Path, changes: list[str]) -> FoundData:
     *steps, pack = [step for step in validation["pipeline"] if step["type"] != "LoadAnnotations"]
     keys = tuple(dict.fromkeys((*pack.get("meta_keys", _META_KEYS), "objects")))
     validation["pipeline"] = [*steps, dict(pack, meta_keys=keys)]
-    return datasets, [image.file for image in file.images]
+    return datasets
 
 
 def adapt_detector(config: Config, splits: list[Split], changes: list[str]) -> None:
@@ -152,13 +152,13 @@ def _check_detector(config: Config, split: Split, findings: Findings) -> None:
     survey = split.survey
     if predicts_masks(config.model) and survey.boxed > MOST_BOXED * survey.amounts.total():
         findings.fault(
-            f"{split.dataset.ann_file}: {survey.boxed:,} of {survey.amounts.total():,} objects have no "
+            f"{split.dataset.place}: {survey.boxed:,} of {survey.amounts.total():,} objects have no "
             f"mask, but the model has a mask head. Use a detector without one. {INIT}"
         )
     loading = [step for step in split.dataset.pipeline.transforms if getattr(step, "with_mask", False)]
     if survey.encoded and not all(step.poly2mask for step in loading):
         findings.fault(
-            f"{split.dataset.ann_file}: {survey.encoded:,} objects have RLE masks, which LoadAnnotations "
+            f"{split.dataset.place}: {survey.encoded:,} objects have RLE masks, which LoadAnnotations "
             "ignores with poly2mask=False. Set it to True."
         )
     cap = min((part[key] for part, key in detection_caps(config.model)), default=survey.most_objects)

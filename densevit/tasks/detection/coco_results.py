@@ -12,6 +12,8 @@ from densevit.checkpoints.detr import UNUSED_COCO_IDS
 from densevit.console import say
 from densevit.data.coco_file import CocoFile, read_coco
 from densevit.data.pairing import endings
+from densevit.data.sources.patterns import Pattern
+from densevit.data.sources.source import Source
 from densevit.data.text import composed
 from densevit.evaluation.rle import encode_masks
 from densevit.tasks.detection.detections import Detections
@@ -26,7 +28,7 @@ class CocoResults(Records):
     def __init__(self, naming: Naming, dataset: Mapping[str, Any], paths: Sequence[Path]) -> None:
         super().__init__(naming, dataset, paths)
         root = Path(dataset.get("data_root") or "")
-        annotations = root / (dataset.get("ann_file") or "")
+        annotations = root / (dataset.get("ann_file") or _file_of_split(dataset))
         file = (
             read_coco(annotations)
             if annotations.suffix.lower() == ".json" and annotations.is_file()
@@ -57,6 +59,16 @@ class CocoResults(Records):
             crop = torch.from_numpy(mask.crop)[None]
             (record["segmentation"],) = encode_masks(crop, corner=(mask.top, mask.left), size=mask.shape)
         return records
+
+
+def _file_of_split(dataset: Mapping[str, Any]) -> str:
+    """The COCO file of a source that labels the data set's split, if just one does."""
+    if not dataset.get("source") or (source := Source.of(dataset["source"])).format != "coco":
+        return ""
+    starts = tuple(source.splits.get(dataset.get("split", "")) or source.splits.get("train", ()))
+    pairs = zip(source.images, source.labels, strict=True)
+    files = {pair[1] for pair in pairs if len(source.labels) == 1 or any(p.startswith(starts) for p in pair)}
+    return (Pattern(*files).file or "") if len(files) == 1 else ""
 
 
 def _category_ids(naming: Naming, file: CocoFile | None) -> list[Id]:

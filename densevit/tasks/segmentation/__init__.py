@@ -15,7 +15,7 @@ from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
 from densevit.tasks.segmentation.fast_steps import with_fast_steps
 from densevit.tasks.segmentation.label_map import Segmentation, segment_in_windows
-from densevit.tasks.segmentation.mask_data import check_masks, use_mask_folders
+from densevit.tasks.segmentation.mask_data import check_masks, use_masks
 from densevit.tasks.segmentation.mending import mend_segmentor
 
 
@@ -25,7 +25,7 @@ class SegmentationTask(Task):
     metric = "mIoU"
     scores: ClassVar = {"mIoU": "mIoU"}
     without_classes = ("DepthEstimator",)
-    find_data = staticmethod(use_mask_folders)
+    find_data = staticmethod(use_masks)
     check = staticmethod(check_masks)
     mend = staticmethod(mend_segmentor)
     train_loader = staticmethod(with_fast_steps)

@@ -1,5 +1,6 @@
-"""Adapts a segmentation config to folders of images and masks, and checks the two against each other."""
+"""Adapts a segmentation config to masks or polygons, and checks the two against each other."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,25 +8,48 @@ from mmengine import Config
 
 from densevit.configure.overrides import datasets_in, dicts_in
 from densevit.configure.parts import class_heads, replace_steps
-from densevit.data.checked import INIT
-from densevit.data.discovery.class_lists import find_class_list
-from densevit.data.discovery.encoding import find_encoding
-from densevit.data.discovery.mask_layout import find_mask_splits
+from densevit.data.checked import INIT, Survey
+from densevit.data.discovery.class_lists import BACKGROUND, find_class_list
+from densevit.data.discovery.encoding import Encoding, colours_are_labels, find_encoding, two_classes
+from densevit.data.discovery.meanings import as_instances, object_classes
+from densevit.data.discovery.proposal import Stated, propose
+from densevit.data.discovery.splits import settle_splits
 from densevit.data.findings import Findings, listing
 from densevit.data.masks import value_of
-from densevit.data.pairing import pair_files
-from densevit.data.segmentation import ADE_FOLDER, SegDataset
-from densevit.tasks.base import FoundData, Split
+from densevit.data.segmentation import ADE_FOLDER, Mask, SegDataset, in_colours
+from densevit.data.sources.samples import pair_source
+from densevit.data.sources.source import PICTURE_FORMATS, Source
+from densevit.tasks.base import FoundData, Split, datasets_of
 
-_ENCODING = ("metainfo", "class_values", "ignored_values", "reduce_zero_label", "ignore_index")
+# The labelIds of the 19 classes that Cityscapes scores, in their order.
+_CITYSCAPES = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
+_ENCODING = (
+    "metainfo",
+    "class_values",
+    "ignored_values",
+    "reduce_zero_label",
+    "ignore_index",
+    "threshold",
+    "by_colour",
+)
 
 
-def use_mask_folders(config: Config, root: Path, changes: list[str]) -> FoundData:
-    root = root / ADE_FOLDER if (root / ADE_FOLDER).is_dir() else root
-    splits = {
-        role: dict(data_root=str(root), **found) for role, found in find_mask_splits(root, changes).items()
-    }
-    encoding = _encoding(config, root, splits, changes)
+def use_masks(config: Config, root: Path, stated: Stated, changes: list[str]) -> FoundData:
+    root = root / ADE_FOLDER if (root / ADE_FOLDER).is_dir() and not stated.labels else root
+    source = propose(str(root), stated, True, changes)
+    if root.name == ADE_FOLDER or (root / "objectInfo150.txt").is_file():
+        changes.append("The data is ADE20K: its classes are stored as 1 to 150, and 0 is ignored.")
+        source, encoding = replace(source, keep_copies=True), dict[str, Any](reduce_zero_label=True)
+    elif source.format in PICTURE_FORMATS:
+        source, encoding = _encoding(config, root, source, stated, changes)
+    else:
+        names = object_classes(str(root), source, changes)
+        first = next((name for name in names if name.strip("_").lower() in BACKGROUND), "background")
+        encoding = dict(metainfo=dict(classes=[first, *(name for name in names if name != first)]))
+        changes.append(f"The objects are drawn as masks, and what lies outside them all is {first!r}.")
+    source = settle_splits(str(root), source, pair_source(str(root), source), changes)
+    if len(encoding.get("metainfo", {}).get("classes", ())) > 255:
+        encoding.setdefault("ignore_index", 65535)
     ignore_index = encoding.get("ignore_index", 255)
     replace_steps(config, LoadImageFromFile="densevit.LoadImage", LoadAnnotations="densevit.LoadMask")
     config.val_evaluator = config.test_evaluator = dict(type="densevit.IoUMetric", iou_metrics=["mIoU"])
@@ -40,45 +64,81 @@ def use_mask_folders(config: Config, root: Path, changes: list[str]) -> FoundDat
     for part in dicts_in(list(config.values())):
         if "seg_pad_val" in part:
             part["seg_pad_val"] = ignore_index
-    image_folder, mask_folder = (str(root / folder) for folder in splits["train"]["data_prefix"].values())
-    images, masks = pair_files(image_folder, mask_folder, splits["train"].get("mask_suffix", ""))
-    datasets = {role: dict(type="densevit.SegDataset", **found, **encoding) for role, found in splits.items()}
-    return datasets, sorted(images.keys() & masks.keys())
+    return datasets_of(source, type="densevit.SegDataset", data_root=str(root), **encoding)
 
 
 def _encoding(
-    config: Config, root: Path, splits: dict[str, dict[str, Any]], changes: list[str]
-) -> dict[str, Any]:
-    if root.name == ADE_FOLDER or (root / "objectInfo150.txt").is_file():
-        changes.append("The data is ADE20K: its classes are stored as 1 to 150, and 0 is ignored.")
-        return dict(reduce_zero_label=True)
-    listed = find_class_list(root)
+    config: Config, root: Path, source: Source, stated: Stated, changes: list[str]
+) -> tuple[Source, dict[str, Any]]:
+    def datasets(**options: Any) -> dict[str, SegDataset]:
+        found = datasets_of(
+            replace(source, keep_copies=True), data_root=str(root), skip_missing=True, **options
+        )
+        return {role: SegDataset(**each, lazy_init=True) for role, each in found.items()}
+
+    labels = [sample.label for sample in pair_source(str(root), source).samples if sample.label]
+    listed = find_class_list(root, labels)
     [before] = datasets_in(config.train_dataloader)
     own = {key: before[key] for key in _ENCODING if key in before}
     if not listed and "classes" in own.get("metainfo", {}):
-        datasets = [
-            SegDataset(**found, **own, skip_missing=True, lazy_init=True) for found in splits.values()
-        ]
-        fits = not any(dataset.survey().findings.faults for dataset in datasets)
-        if fits and len(datasets[0].survey().amounts) == len(datasets[0].classes):
+        surveys = [dataset.survey() for dataset in datasets(**own).values()]
+        fits = not any(survey.findings.faults for survey in surveys)
+        if fits and len(surveys[0].amounts) == len(own["metainfo"]["classes"]):
             changes.append(
                 "The folder names no classes, and the config's own fit its masks, so they are kept."
             )
-            return own
+            return source, own
 
-    findings, masks = Findings(), []
-    for found in splits.values():
-        masks += SegDataset(**found, metainfo=dict(classes=["any"]), lazy_init=True).inspect(findings)
+    survey, soft = Survey(), any(label.lower().endswith((".jpg", ".jpeg", ".jfif")) for label in labels)
+    splits = {
+        role: each.inspect(survey, soft) for role, each in datasets(metainfo=dict(classes=["any"])).items()
+    }
+    masks = [mask for found in splits.values() for mask in found]
     if not masks:
-        findings.raise_faults()
-    classes, ignored = find_encoding(masks, listed, changes)
-    table = listing([f"{value_of(code)} = {name!r}" for code, name in classes.items()], 12)
-    changes.append(f"Mask values{f', by {listed.path.name}' if listed else ''}: {table}")
-    encoding = dict(metainfo=dict(classes=[*classes.values()]), class_values=[*map(value_of, classes)])
+        Findings(survey.findings.notes | survey.findings.faults).raise_faults()
+    options: dict[str, Any] = dict(by_colour=True) if colours_are_labels(masks) else {}
+    masks = [*map(in_colours, masks)] if options else masks
+    if found := not listed and _cityscapes(masks):
+        changes.append("The data is laid out as Cityscapes, so its 19 scored classes are used.")
+    elif (source := as_instances(str(root), source, stated, True, changes, listed)).format == "instances":
+        present = {code for _, _, values in masks for code in values}
+        found = two_classes(listed, 1, [255] if {1, 255} <= present and 254 not in present else [])
+    else:
+        found = find_encoding(masks, listed, changes)
+    classes, ignored, threshold = found
+    # A test split may come with blank masks in place of its labels.
+    tested = {code for _, _, values in splits.get("test", ()) for code in values}
+    if tested and len(tested - {*ignored}) < 2 and tested <= {*ignored, 0} and "test" in source.splits:
+        changes.append("The test split's masks are blank, so it is not used.")
+        source = replace(source, splits={r: own for r, own in source.splits.items() if r != "test"})
+    options["metainfo"] = dict(classes=[*classes.values()])
+    if threshold:
+        options["threshold"] = threshold
+    else:
+        table = listing([f"{value_of(code)} = {name!r}" for code, name in classes.items()], 12)
+        changes.append(f"Mask values{f', by {listed.path.name}' if listed else ''}: {table}")
+        options["class_values"] = [*map(value_of, classes)]
     if ignored:
-        encoding["ignored_values"] = [*map(value_of, ignored)]
-        changes.append(f"Pixels of the values {encoding['ignored_values']} are ignored.")
-    return encoding | (dict(ignore_index=65535) if len(classes) > 255 else {})
+        options["ignored_values"] = [*map(value_of, ignored)]
+        changes.append(f"Pixels of the values {options['ignored_values']} are ignored.")
+    return source, options
+
+
+def _cityscapes(masks: list[Mask]) -> Encoding | None:
+    from mmseg.datasets import CityscapesDataset
+
+    present = {code for _, _, values in masks for code in values}
+    names, path = CityscapesDataset.METAINFO["classes"], masks[0][1]
+    if (
+        path.endswith(("_gtFine_labelIds.png", "_gtCoarse_labelIds.png"))
+        and len(present & set(_CITYSCAPES)) > 1
+    ):
+        return Encoding(
+            dict(zip(_CITYSCAPES, names, strict=True)), [n for n in (*range(34), 255) if n not in _CITYSCAPES]
+        )
+    if path.endswith("_labelTrainIds.png") and present <= {*range(19), 255}:
+        return Encoding(dict(enumerate(names)), [255])
+    return None
 
 
 def check_masks(config: Config, splits: list[Split], findings: Findings) -> None:

@@ -1,0 +1,59 @@
+"""Label maps drawn from objects, so that polygons can train a segmentor."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools import mask as rle
+
+from densevit.data.cache import remembered
+from densevit.data.coco_file import unpack_objects
+
+
+class Drawing(NamedTuple):
+    """Pixels outside every object have the first label."""
+
+    packed: bytes
+    width: int
+    height: int
+    labels: dict[str, int]
+    in_order: bool  # a later object covers an earlier one; otherwise a class of small objects lies on top
+
+    def draw(self) -> np.ndarray:
+        objects = unpack_objects(self.packed, self.labels)
+        if not self.in_order:
+            areas = defaultdict(list)
+            for found in objects:
+                areas[found["label"]].append(found["area"])
+            largest = {label: max(own) for label, own in areas.items()}
+            objects.sort(key=lambda found: (-largest[found["label"]], found["label"]))
+        canvas = np.zeros((self.height, self.width), np.min_scalar_type(max(self.labels.values())), order="F")
+        for label, group in groupby(objects, lambda found: found["label"]):
+            masks = [mask for found in group for mask in self._encoded(found["segmentation"])]
+            canvas[rle.decode(rle.merge(masks)).view(bool)] = label
+        return np.ascontiguousarray(canvas)
+
+    def _encoded(self, mask: Any) -> list[Any]:
+        if isinstance(mask, list):
+            return rle.frPyObjects(mask, self.height, self.width)
+        return [mask if isinstance(mask["counts"], str) else rle.frPyObjects(mask, self.height, self.width)]
+
+
+def count_pixels(kind: str, root: str, drawings: Sequence[Drawing]) -> list[dict[int, int]]:
+    """Each drawing's pixels by label. Only new and changed ones are drawn."""
+    keys = [hashlib.sha256(each.packed + repr(each[1:]).encode()).digest() for each in drawings]
+
+    def count(drawing: Drawing) -> dict[int, int]:
+        return {label: int(n) for label, n in enumerate(np.bincount(drawing.draw().ravel())) if n}
+
+    def refresh(stored: dict | None) -> dict:
+        known = stored or {}
+        if all(key in known for key in keys):
+            return known
+        return {key: known.get(key) or count(each) for key, each in zip(keys, drawings, strict=True)}
+
+    known = remembered(kind, root, refresh)
+    return [known[key] for key in keys]

@@ -1,0 +1,51 @@
+"""The JSON file that labelme, and the tools that follow it, save beside each image."""
+
+import base64
+import io
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as rle
+
+from densevit.data.formats.common import Labelled, Object, Size, ellipse, outlined, painted, rectangle
+from densevit.data.sources.source import Source
+from densevit.data.text import read_json
+
+_WITHOUT_AREA = ("point", "points", "line", "linestrip")
+
+
+def read_labelme(path: str, size: Size, source: Source) -> Labelled:
+    content = read_json(path)
+    drawn_on = int(content.get("imageWidth") or size[0]), int(content.get("imageHeight") or size[1])
+    groups = defaultdict(list)  # shapes with one label and group are the parts of one object
+    for index, shape in enumerate(content["shapes"]):
+        group = shape.get("group_id")
+        groups[str(shape["label"]).strip(), (index,) if group is None else group].append(shape)
+    return Labelled([_object(name, shapes, size) for (name, _), shapes in groups.items()], drawn_on)
+
+
+def _object(name: str, shapes: list[dict[str, Any]], size: Size) -> Object:
+    kinds = [shape.get("shape_type") or "polygon" for shape in shapes]
+    drawn = [(k, shape) for k, shape in zip(kinds, shapes, strict=True) if k not in (*_WITHOUT_AREA, "mask")]
+    found = outlined(name, [_outline(kind, shape["points"]) for kind, shape in drawn] or [[]])
+    if "mask" not in kinds:
+        return dict(found, segmentation=[]) if kinds == ["rectangle"] else found
+    canvas = Image.new("1", size)
+    for shape in (shape for shape in shapes if shape.get("shape_type") == "mask"):
+        patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L").point(bool, "1")
+        canvas.paste(1, (int(shape["points"][0][0]), int(shape["points"][0][1])), patch)
+    inside = np.asarray(canvas.convert("L")) > 0
+    if polygons := [part for part in found["segmentation"] if len(part) >= 6]:
+        inside |= rle.decode(rle.merge(rle.frPyObjects(polygons, size[1], size[0]))) > 0
+    return painted(name, inside)
+
+
+def _outline(kind: str, points: list[list[float]]) -> Any:
+    if kind == "circle":
+        return ellipse(points[0], *[math.dist(*points)] * 2)
+    if kind == "rectangle" and len(points) == 2:
+        return rectangle(np.mean(points, 0), *np.ptp(points, 0))
+    return points

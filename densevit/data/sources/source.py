@@ -1,0 +1,104 @@
+"""The `source` of a data set, as a config states it."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from densevit.errors import UserError, unknown_name
+
+ROLES = ("train", "val", "test")
+PICTURE_FORMATS = ("masks", "instances")
+SET_FORMATS = ("coco", "via", "results")  # one file labels many images
+FORMATS = (*PICTURE_FORMATS, "yolo", "voc", "labelme", *SET_FORMATS, "folders")
+
+Found = TypeVar("Found")
+_found: ContextVar[dict[Hashable, Any] | None] = ContextVar("found", default=None)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Paths start in the data's root.
+
+    Args:
+        images: patterns, each of which goes with the one at its place in `labels`.
+        splits: for each role, how the paths of its images or label files begin.
+        lists: for a role, a file that names its images. It overrules `splits`.
+        holdout: the share of the training images that validates instead.
+        keep_copies: leaves images that are in two splits in both, as published protocols do.
+        backgrounds: an image without a label file has no objects. Otherwise it is missing its labels.
+        names: YOLO's classes by their numbers, or the one class of instance masks.
+        keypoints: YOLO's lines have points after their box.
+        attribute: the attribute of VIA's regions that holds their class.
+        min_score: predictions below it are no labels.
+    """
+
+    format: str
+    images: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    splits: dict[str, list[str]] = field(default_factory=lambda: dict(train=[""]))
+    lists: dict[str, str] = field(default_factory=dict)
+    holdout: float = 0
+    keep_copies: bool = False
+    backgrounds: bool = False
+    names: list[str] = field(default_factory=list)
+    keypoints: bool = False
+    attribute: str = ""
+    min_score: float = 0
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Source":
+        known = [each.name for each in fields(cls)]
+        if not isinstance(options, Mapping):
+            raise UserError(f"source is {options!r}; write dict(format=..., images=..., labels=...).")
+        for kind, names, choices in (
+            ("key of source", options, known),
+            ("format of source", [options.get("format")], FORMATS),
+            ("split of source", [*options.get("splits", ()), *options.get("lists", ())], ROLES),
+        ):
+            if unknown := [name for name in names if name not in choices]:
+                raise unknown_name(kind, unknown[0], choices)
+        values = {**options, **{key: _texts(options.get(key, ())) for key in ("images", "labels", "names")}}
+        if "splits" in options:
+            values["splits"] = {role: _texts(starts) for role, starts in options["splits"].items()}
+        source = cls(**values)
+        if len(source.images) != len(source.labels) or not (source.images or source.format == "folders"):
+            raise UserError("A source needs a pattern of labels for each pattern of images.")
+        if not isinstance(source.holdout, int | float) or not 0 <= source.holdout < 1:
+            raise UserError(f"The source's holdout is {source.holdout!r}; write a share, such as 0.2.")
+        return source
+
+    def options(self) -> dict[str, Any]:
+        """As a config writes it."""
+        usual = vars(Source(""))
+        found = {key: value for key, value in vars(self).items() if value != usual[key]}
+        return found | {key: found[key][0] for key in ("images", "labels") if len(found.get(key, ())) == 1}
+
+    @property
+    def roles(self) -> list[str]:
+        present = {*self.splits, *self.lists, *(["val"] if self.holdout else [])}
+        return [role for role in ROLES if role in present]
+
+
+def _texts(value: Any) -> list[str]:
+    return [*map(str, value)] if isinstance(value, list | tuple) else [str(value)]
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """In the block files are taken not to change, so the splits of a source share one reading of it."""
+    token = _found.set({} if _found.get() is None else _found.get())
+    try:
+        yield
+    finally:
+        _found.reset(token)
+
+
+def once(key: Hashable, find: Callable[[], Found]) -> Found:
+    found = _found.get()
+    if found is None:
+        return find()
+    if key not in found:
+        found[key] = find()
+    return found[key]
