@@ -153,7 +153,7 @@ def test_ambiguous_folders_get_a_message(root):
     write_pairs(root, bands([RED, GREEN]))
     with pytest.raises(SystemExit, match="does not say which class has which"):
         init(START, root)
-    write_pairs(root, Image.fromarray(bands([0, 255])).rotate(20, Image.Resampling.BILINEAR))
+    write_pairs(root, Image.fromarray(bands([0, 120, 255])).rotate(20, Image.Resampling.BILINEAR))
     with pytest.raises(SystemExit, match="smoothed or compressed"):
         init(START, root)
     write_pairs(root, bands([0, 1]), masks="labels/train")
