@@ -1,6 +1,5 @@
 """What `densevit check` prints and writes."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from densevit.data.discovery.inventory import by_kind
 from densevit.data.findings import describe
 from densevit.data.sources.source import reading_once
 from densevit.errors import UserError
+from densevit.files import write_json
 from densevit.tasks.base import Split
 
 _MOST_PRINTED = 10
@@ -81,7 +81,7 @@ def report_data(config: Config, folder: Path) -> DataSummary:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         listed.write_text("".join(everything), encoding="utf-8")
-        (folder / "summary.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+        write_json(folder / "summary.json", summary)
         if picture:
             picture.save(sheet)
     except OSError as error:

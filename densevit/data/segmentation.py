@@ -64,6 +64,7 @@ class SegDataset(CheckedDataset):
         mask_suffix: str = "",
         threshold: int | None = None,
         by_colour: bool = False,
+        resize_masks: bool = False,
         **kwargs: Any,
     ) -> None:
         self.class_values = class_values
@@ -73,6 +74,8 @@ class SegDataset(CheckedDataset):
         self.mask_suffix = mask_suffix
         self.threshold = threshold
         self.by_colour = by_colour
+        self.resize_masks = resize_masks
+        self.resized: dict[str, tuple[int, int]] = {}  # the size that each mask of another size is given
         self.present: set[int] = set()
         self.table: dict[int, int] = {}
         self.colours: dict[int, tuple[int, str]] = {}  # each palette index's colour, and a mask that has it
@@ -106,6 +109,8 @@ class SegDataset(CheckedDataset):
         self.table = self._make_table()
         for (image, mask, values), (_, _, indices) in zip(masks, stored, strict=True):
             survey.samples.append(dict(img_path=image, seg_map_path=mask))
+            if mask in self.resized:
+                survey.samples[-1].update(mask_size=self.resized[mask])
             if self.by_colour:
                 palette = {index: facts[2] for index, facts in indices.items() if facts[2] is not None}
                 survey.samples[-1].update(palette=palette)
@@ -182,9 +187,16 @@ class SegDataset(CheckedDataset):
                 self.report_missing(findings, "Pairs with a file that cannot be used", error)
                 continue
             if mismatch := size_mismatch(image_path, image, mask[:2], mask_path):
-                findings.fault(
-                    "Images and their masks differ in size. Export them again at one size.", mismatch
-                )
+                # Resizing rounds a side to whole pixels.
+                is_scaled = abs(image[0] * mask[1] - image[1] * mask[0]) <= max(*image[:2], *mask[:2])
+                if is_scaled and self.resize_masks:
+                    self.resized[mask_path] = image[0], image[1]
+                    findings.note("Masks are resized to their images.", mismatch)
+                else:
+                    remedy = "Set resize_masks=True, or export" if is_scaled else "Export"
+                    findings.fault(
+                        f"Images and their masks differ in size. {remedy} them again at one size.", mismatch
+                    )
             masks.append((image_path, mask_path, mask[2]))
         if not masks:
             findings.fault(

@@ -6,6 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from densevit.errors import UserError
 
 MAX_BYTES = 4 * 2**30
@@ -34,6 +36,14 @@ def read_text(path: str | Path) -> str:
 def read_lines(path: str | Path) -> list[str]:
     """Every line, stripped. Empty ones stay, so that a message can give a line's number."""
     return [line.strip() for line in read_text(path).split("\n")]
+
+
+def read_yaml(path: str | Path) -> Any:
+    """Every value stays text, so that a class may be called "no" or "007"."""
+    try:
+        return yaml.load(read_text(path).replace("\t", "  "), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
 
 
 def read_json(path: str | Path) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import cv2
 from mmcv.transforms import BaseTransform
 
 from densevit.data.image_kind import ImageKind
@@ -37,5 +38,9 @@ class LoadMask(BaseTransform):
             if "label_table" not in results:
                 raise UserError("densevit.LoadMask needs densevit.SegDataset. Others use LoadAnnotations.")
             results["gt_seg_map"] = read_mask(results["seg_map_path"], results["label_table"])
+            if size := results.get("mask_size"):
+                results["gt_seg_map"] = cv2.resize(
+                    results["gt_seg_map"], size, None, 0, 0, cv2.INTER_NEAREST_EXACT
+                )
             results["seg_fields"] = ["gt_seg_map"]
         return results

@@ -86,7 +86,7 @@ def test_init_check_train_and_test(tmp_path, capsys, monkeypatch, name, kind, me
     capsys.readouterr()
     cli.main(["check", config, "--out", str(tmp_path / "check")])
     printed = capsys.readouterr().out
-    assert all(name in printed for name in names_for(kind))
+    assert all(name.replace("<", r"\<") in printed for name in names_for(kind))
     assert np.asarray(Image.open(tmp_path / "check/samples.png")).std() > 20
 
     checkpoint = train(config, work, "--pretrained", "none")
@@ -108,7 +108,7 @@ def test_check_counts_classes_and_lists_every_fault_and_train_refuses_them(tmp_p
     with pytest.raises(SystemExit, match=r"would stop training.*problems\.txt"):
         cli.main(["check", config, "--out", str(tmp_path / "check")])
     printed = capsys.readouterr().out
-    assert "foreground 8,192 14 2,048 2" in " ".join(printed.split())
+    assert "foreground 8,192 14 2,048 2" in " ".join(printed.replace("|", " ").split())
     assert (printed.count(".png: 9"), (tmp_path / "check/problems.txt").read_text().count(".png: 9")) == (
         10,
         12,

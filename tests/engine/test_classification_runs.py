@@ -102,7 +102,7 @@ def test_init_adapts_to_class_folders(folder, data, tmp_path):
     assert config.model.backbone.init_cfg.checkpoint == "imagenet"
     assert config.model.data_preprocessor.mean == HALF["mean"]
     assert config.val_dataloader.dataset.metainfo.classes == list(CLASSES)
-    assert ("holdout" in config.val_dataloader.dataset) == (folder == "train")
+    assert ("holdout" in config.source) == (folder == "train")
     cli.main(["check", str(path), "--out", str(tmp_path)])
     assert (tmp_path / "samples.png").is_file()
 

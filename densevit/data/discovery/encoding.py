@@ -1,6 +1,7 @@
 """Works out which value in the masks stands for which class."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import cv2
@@ -13,6 +14,7 @@ from densevit.data.masks import COLOUR, MAX_VALUES, read_codes, value_of
 from densevit.data.segmentation import Mask
 from densevit.errors import UserError
 
+_MOST_STRAYS = 1000  # the config lists them
 _LOSSY = (".jpg", ".jpeg", ".jfif")
 _UNLABELLED = {"void", "ignore", "ignored", "unlabelled", "unlabeled", "unannotated"}
 _BACKGROUND = BACKGROUND | _UNLABELLED
@@ -46,6 +48,27 @@ class Census:
 
     def run_length(self, code: int) -> float:
         return self.pixels[code] / self.runs[code]
+
+    def drop_strays(self, named: list[int]) -> list[int]:
+        """Forgets and returns what smoothing left between classes whose values lie far apart."""
+        total = self.pixels.total()
+        solid = [
+            c
+            for c in self.codes
+            if c in named or (self.run_length(c) >= 2.5 and self.pixels[c] > total / 500)
+        ]
+        strays = [code for code in self.codes if code not in solid]
+        are_apart = all(b - a >= 16 or b >= COLOUR for a, b in pairwise(solid))
+        if (
+            not are_apart
+            or len(solid) < 2
+            or not (1 if named else 4) <= len(strays) <= _MOST_STRAYS
+            or sum(map(self.pixels.__getitem__, strays)) > total / 50
+            or any(self.run_length(code) > 4 and self.pixels[code] > 200 for code in strays)
+        ):
+            return []
+        self.codes, self.pixels = solid, Counter({code: self.pixels[code] for code in solid})
+        return strays
 
     def __str__(self) -> str:
         return listing([str(value_of(code)) for code in self.codes], 15)
@@ -112,6 +135,8 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
             f"{lossy} is a JPEG, which blurs labels, and the masks are not just black and white. Export them "
             "again as PNG."
         )
+    if strays := census.drop_strays(listed.codes if listed and listed.codes else []):
+        remarks.append(f"{len(strays):,} values come only as a few blended pixels along edges.")
     if listed and listed.doubtful:
         listed.refuse_header()
     if listed and listed.codes:
@@ -150,7 +175,7 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
             "really unlabelled, move it from class_values to ignored_values."
         )
         classes[ignored.pop(ignored.index(most[0]))] = f"class {most[0]}"
-    return Encoding(classes, ignored)
+    return Encoding(classes, ignored + strays)
 
 
 def _indices(listed: ClassList, census: Census) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 
 from densevit.data.discovery.content import head_of
 from densevit.data.discovery.roles import spread
@@ -47,14 +48,22 @@ def counted(files: Iterable[str], limit: int | None = 8) -> str:
     return listing(kinds, limit)
 
 
+def lfs_pointers(root: str, files: list[str]) -> list[str]:
+    """A sentence with the remedy, if some of these files are pointers."""
+    pointers = (
+        name for name in files if head_of(os.path.join(root, name)).startswith(b"version https://git-lfs")
+    )
+    return [
+        f"Files such as {name} are Git LFS pointers, not the data. Run `git lfs pull`."
+        for name in islice(pointers, 1)
+    ]
+
+
 def unreadable_kinds(root: str, files: list[str]) -> list[str]:
     """A sentence with a remedy for each kind of file that may be the data, and cannot be used as it is."""
-    found = []
-    sample = [path for paths in [*by_kind(files).values()][:100] for path in spread(paths, 3)]
-    if pointers := [
-        p for p in sample if head_of(os.path.join(root, p)).startswith(b"version https://git-lfs")
-    ]:
-        found.append(f"Files such as {pointers[0]} are Git LFS pointers, not the data. Run `git lfs pull`.")
+    found = lfs_pointers(
+        root, [path for paths in [*by_kind(files).values()][:100] for path in spread(paths, 3)]
+    )
     by_suffix = defaultdict(list)
     for path in files:
         by_suffix[suffix_of(path)].append(path)

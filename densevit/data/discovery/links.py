@@ -8,16 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from densevit.data.discovery.content import Look, format_of_one, look_of
-from densevit.data.discovery.roles import (
-    IMAGE_WORDS,
-    LABEL_WORDS,
-    ROLE_WORD,
-    role_in,
-    shared_start,
-    spread,
-    words_of,
-)
+from densevit.data.discovery.roles import IMAGE_WORDS, LABEL_WORDS, shared_start, spread, words_of
 from densevit.data.images import IMAGE_SUFFIXES
+from densevit.data.sources.lists import ROLE_WORD, role_in
 from densevit.data.text import composed
 
 PREVIEW_WORDS = {"visualization", "visualisation", "viz", "vis", "overlay", "overlays", "preview", "previews"}
@@ -113,18 +106,16 @@ def find_links(root: str, files: list[str]) -> list[Link]:
 
 
 def _find_series(root: str, groups: dict[tuple[str, str], dict[str, str]]) -> Iterator[Series]:
-    ends = {stem: _SEPARATOR.split(stem) for files in groups.values() for stem in files}
-    recurring = Counter(
-        word for files in groups.values() for stem in files for word in {ends[stem][0], ends[stem][-1]}
-    )
+    ends = {stem: _ends(stem) for files in groups.values() for stem in files}
+    recurring = Counter(word for files in groups.values() for stem in files for word in set(ends[stem]))
     for (folder, suffix), files in groups.items():
-        counts = Counter(word for stem in files for word in {ends[stem][0], ends[stem][-1]})
+        counts = Counter(word for stem in files for word in set(ends[stem]))
         common = {
             w for w, n in counts.items() if n > len(files) / 12 and recurring[w] > 1 and not w.isdecimal()
         }
         shapes: dict[tuple, dict[str, str]] = defaultdict(dict)
         for stem, path in files.items():
-            shapes[*(word in common and word for word in (ends[stem][0], ends[stem][-1]))][stem] = path
+            shapes[*(word in common and word for word in ends[stem])][stem] = path
         for members in shapes.values():
             paths = [os.path.join(root, path) for path in members.values()]
             if suffix in IMAGE_SUFFIXES:
@@ -139,6 +130,12 @@ def _find_series(root: str, groups: dict[tuple[str, str], dict[str, str]]) -> It
                 yield Series(folder, members, format, Look.MASK)
             elif found[""] > found[None]:
                 yield Series(folder, members, "yolo", Look.MASK)
+
+
+def _ends(stem: str) -> tuple[str, str]:
+    """Its first word and its last."""
+    tokens, words = _TOKEN.findall(stem) or [""], _SEPARATOR.split(stem)
+    return tokens[0], words[-1] if len(words) > 1 else tokens[-1]
 
 
 def _last_role(folder: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from densevit.data.discovery.content import are_alike, format_of_one, format_of_set, via_attributes
-from densevit.data.discovery.inventory import by_kind, counted, unreadable_kinds
+from densevit.data.discovery.inventory import by_kind, counted, lfs_pointers, unreadable_kinds
 from densevit.data.discovery.links import find_links, find_named_links, is_preview
 from densevit.data.discovery.questions import Question
 from densevit.data.discovery.readings import Reading, choose, find_readings
@@ -62,6 +62,8 @@ def propose(root: str, stated: Stated, dense: bool, remarks: list[str]) -> Sourc
     samples = pair_source(root, source).samples
     if not any(sample.label for sample in samples):
         raise UserError(_unpaired(root, source))
+    if pointers := lfs_pointers(root, [name for sample in spread(samples, 10) for name in sample[:2]]):
+        raise UserError(f"{root} has {counted(files_in(root))}. {pointers[0]}")
     for pair in zip(source.images, source.labels, strict=True):
         remarks.append("Images {} have the labels {} ({}).".format(*pair, source.format))
     if source.min_score:

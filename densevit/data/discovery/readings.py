@@ -7,16 +7,9 @@ from functools import cached_property
 
 from densevit.data.discovery.content import are_equivalent
 from densevit.data.discovery.links import Link
-from densevit.data.discovery.roles import (
-    LABEL_WORDS,
-    blanked,
-    role_in,
-    roles_of,
-    shared_start,
-    spread,
-    words_of,
-)
+from densevit.data.discovery.roles import LABEL_WORDS, blanked, roles_of, shared_start, spread, words_of
 from densevit.data.images import IMAGE_SUFFIXES
+from densevit.data.sources.lists import role_in
 from densevit.data.sources.patterns import literal, suffix_of
 
 # Of several sets of masks for one set of images, those with these words are the lesser.
@@ -28,6 +21,8 @@ _DERIVED_WORDS = {
     "rgb",
     "pred",
     "preds",
+    "predict",
+    "predicted",
     "prediction",
     "predictions",
 }
@@ -122,7 +117,7 @@ def _complete(reading: Reading, family: Reading) -> bool:
     ]
     if folders[1] and folders[1] <= folders[0]:
         return True
-    if _place(reading.links[0]) != _place(family.links[0]):
+    if _place(reading.links[0]) != _place(family.links[0]) or (reading.words ^ family.words) & _DERIVED_WORDS:
         return False
     roles = Reading(reading.links + family.links).roles
     return not reading.roles & family.roles and ("" not in roles or "train" not in roles) and len(roles) > 1

@@ -5,10 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import takewhile
 
-_ROLES = dict(train="train", val="val", eval="val", dev="val", test="test")
-ROLE_WORD = re.compile(
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:train(?:ing)?|val(?:idation|idate|id)?|eval(?:uation)?|dev|test(?:ing)?)"
-)
+from densevit.data.sources.lists import ROLE_WORD, role_in
+
 LABEL_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anns", "annot", "anno"),
     *("gt", "gts", "truth", "groundtruth", "seg", "segs", "segmentation", "segmentations", "manual"),
@@ -30,12 +28,6 @@ def words_of(path: str) -> list[str]:
 def blanked(text: str) -> str:
     """What the names of all splits share."""
     return ROLE_WORD.sub("\0", text).lower()
-
-
-def role_in(name: str) -> str:
-    """The role that a name's first such word would give."""
-    word = found[0].lower() if (found := ROLE_WORD.search(name)) else ""
-    return next((role for start, role in _ROLES.items() if word.startswith(start)), "")
 
 
 def roles_of(paths: Iterable[str]) -> dict[str, tuple[str, str]]:

@@ -3,21 +3,24 @@
 import os
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from densevit.data.discovery.questions import Question
-from densevit.data.discovery.roles import ROLE_WORD, role_in, roles_of, words_of
+from densevit.data.discovery.roles import roles_of, words_of
 from densevit.data.findings import listing
 from densevit.data.sources.division import read_part
-from densevit.data.sources.lists import ListReader
+from densevit.data.sources.lists import ROLE_WORD, ListReader, read_rows, role_in
 from densevit.data.sources.patterns import Pattern, files_in, literal, suffix_of
 from densevit.data.sources.samples import Pairing, Sample
 from densevit.data.sources.source import ROLES, Source
 from densevit.errors import UserError
 
 HELD_OUT = 0.2
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".yaml", ".yml")
+_LIST_WORD = re.compile(rf"(?>{ROLE_WORD.pattern})(?=set|list|[^a-z])(?![-_]?(val|test))")  # not trainval.txt
+_TABLE = re.compile(r"split|fold|partition|^meta(data)?\.csv|^data(set)?\.csv", re.IGNORECASE)
 _PREFIX = re.compile(rf"{ROLE_WORD.pattern}[A-Z]?(?=[-_ .\d])")
 
 
@@ -61,42 +64,38 @@ def _by_names(samples: list[Sample]) -> dict[str, list[str]] | None:
 
 
 def find_lists(root: str, source: Source, samples: list[Sample], stated: str | None) -> dict[str, str]:
-    """The files that name each role's images. `stated` is their pattern, with {split}."""
-    if stated:
-        files = Pattern(stated).find(root) if "{split}" in stated else {}
-        lists = {
-            role_in(match["split"]): name
-            for name, match in files.items()
-            if ROLE_WORD.fullmatch(match["split"])
-        }
-        if not lists:
-            raise UserError(
-                f"--splits {stated} matches no file in {root}. Write it as 'lists/{{split}}.txt'."
-            )
-        return lists
-    if "val" in source.splits:
+    """The files that name each role's images. `stated` is their pattern, or the one file of all splits."""
+    if "val" in source.splits and not stated:
         return {}
-    labels, reader = {sample.label for sample in samples}, None
+    labels = {sample.label for sample in samples}
+    reader = cache(lambda: ListReader(samples))
     families: dict[str, dict[str, tuple[str, frozenset[int]]]] = defaultdict(dict)
-    for path in files_in(root):
-        name = os.path.basename(path)
-        if (
-            suffix_of(path) not in (".txt", ".csv", ".lst")
-            or path in labels
-            or not (word := ROLE_WORD.search(name))
-        ):
+    for path in Pattern(stated).find(root) if stated else files_in(root):
+        if suffix_of(path) not in _LIST_SUFFIXES or path in labels:
             continue
-        if name[word.end() :][:1].islower() and name[word.end() : word.end() + 3] not in ("set", "lis"):
-            continue  # as trainval.txt
-        reader = reader or ListReader(samples)
-        with suppress(UserError):
-            found, unknown = reader.read(Path(root, path))
-            # A table with a row for each object names most images many times.
-            if len(found) > len(unknown) and len(set(found)) > len(found) / 2:
-                family = (
-                    literal(_folder(path) + name[: word.start()]) + "{split}" + literal(name[word.end() :])
-                )
-                families[family][role_in(name)] = path, frozenset(found)
+        name = os.path.basename(path)
+        word = _LIST_WORD.search(name)
+        if not (stated or word or _TABLE.search(name)):
+            continue
+        try:
+            table = read_rows(Path(root, path))
+        except UserError:
+            if stated or re.fullmatch(rf"{ROLE_WORD.pattern}\.txt", name):
+                raise  # going on would lose a split
+            continue
+        family = literal(path)
+        if word and "" in table:
+            family = literal(_folder(path) + name[: word.start()]) + "{split}" + literal(name[word.end() :])
+            table = {role_in(word[0]): table[""]}
+        for role in filter(table.get, ROLES):
+            found, unknown = reader().find(table[role])
+            if len(found) > len(unknown) / 4:
+                families[stated or family][role] = path, frozenset(found)
+    if stated and not families:
+        raise UserError(
+            f"--splits {stated} matches no file in {root} that names its images. "
+            "Write it as 'lists/{split}.txt'."
+        )
 
     def merit(family: str) -> tuple:
         is_for_masks = "segmentation" in words_of(family)
@@ -112,7 +111,7 @@ def find_lists(root: str, source: Source, samples: list[Sample], stated: str | N
     fitting = [
         f
         for f, lists in families.items()
-        if "train" in lists or sum(len(s) for _, s in lists.values()) < 0.6 * len(samples)
+        if stated or "train" in lists or sum(len(s) for _, s in lists.values()) < 0.6 * len(samples)
     ]
     best = [family for family in fitting if merit(family) == max(map(merit, fitting))]
     if len({frozenset((role, own) for role, (_, own) in families[family].items()) for family in best}) > 1:

@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from densevit.data.discovery.class_lists import find_class_list, nearest_to
 from densevit.data.pairing import endings
 from densevit.data.sources.patterns import files_in, suffix_of
 from densevit.data.sources.samples import Sample
 from densevit.data.sources.source import ROLES, Source
-from densevit.data.text import composed, read_lines, read_text
+from densevit.data.text import composed, read_lines, read_yaml
 from densevit.errors import UserError
 
 _MOST_BYTES = 2**20
@@ -66,10 +64,7 @@ def _settings(root: str, name: str) -> dict[str, Any] | None:
         return None
     if b"names" not in path.read_bytes().replace(b"\0", b""):
         return None
-    try:  # every value stays text, so that a class may be called "no" or "007"
-        settings = yaml.load(read_text(path).replace("\t", "  "), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
+    settings = read_yaml(path)
     return settings if isinstance(settings, dict) and settings.get("names") else None
 
 

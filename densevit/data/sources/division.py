@@ -12,7 +12,7 @@ from densevit.data.findings import Findings
 from densevit.data.holdout import draw
 from densevit.data.images import inspect_image
 from densevit.data.sources.likeness import as_thumbnails, find_copies, groupings, origin_of
-from densevit.data.sources.lists import ListReader
+from densevit.data.sources.lists import ListReader, read_rows
 from densevit.data.sources.samples import UNLABELLED, Pairing, Sample
 from densevit.data.sources.source import ROLES, Source, once
 from densevit.errors import UserError
@@ -88,7 +88,8 @@ def _assign(root: str, source: Source, pairing: Pairing) -> dict[str, Part]:
         if not (path := Path(root, name)).is_file():
             parts[role].findings.fault(f"{path} does not exist. Give the data's folder with --data-root.")
             continue
-        indices, unknown = reader.read(path)
+        rows = read_rows(path)
+        indices, unknown = reader.find(rows.get(role) or rows.get("", []))
         parts[role].missing += [(f"Lines of {name} that name no image", line) for line in unknown]
         for index in dict.fromkeys(indices):
             if by_folder[index] != "test" or role == "test":

@@ -31,6 +31,7 @@ _ENCODING = (
     "ignore_index",
     "threshold",
     "by_colour",
+    "resize_masks",
 )
 
 
@@ -90,14 +91,14 @@ def _encoding(
             return source, own
 
     survey, soft = Survey(), any(label.lower().endswith((".jpg", ".jpeg", ".jfif")) for label in labels)
-    splits = {
-        role: each.inspect(survey, soft) for role, each in datasets(metainfo=dict(classes=["any"])).items()
-    }
+    unnamed = datasets(metainfo=dict(classes=["any"]), resize_masks=True)
+    splits = {role: dataset.inspect(survey, soft) for role, dataset in unnamed.items()}
     masks = [mask for found in splits.values() for mask in found]
     if not masks:
         Findings(survey.findings.notes | survey.findings.faults).raise_faults()
     options: dict[str, Any] = dict(by_colour=True) if colours_are_labels(masks) else {}
     masks = [*map(in_colours, masks)] if options else masks
+    options |= dict(resize_masks=True) if any(dataset.resized for dataset in unnamed.values()) else {}
     if found := not listed and _cityscapes(masks):
         changes.append("The data is laid out as Cityscapes, so its 19 scored classes are used.")
     elif (source := as_instances(str(root), source, stated, True, changes, listed)).format == "instances":
@@ -120,7 +121,9 @@ def _encoding(
         options["class_values"] = [*map(value_of, classes)]
     if ignored:
         options["ignored_values"] = [*map(value_of, ignored)]
-        changes.append(f"Pixels of the values {options['ignored_values']} are ignored.")
+        changes.append(
+            f"Pixels of these values are ignored: {listing([*map(str, map(value_of, ignored))], 12)}"
+        )
     return source, options
 
 
