@@ -75,6 +75,7 @@ def test(
         }
         if teacher := trained.meta.get("distilled_from"):
             metrics["distilled_from"] = str(teacher)
+            say(f"These weights were distilled from {teacher}")
         runner.visualizer.close()
         path = Path(config.work_dir, "metrics.json")
         if is_main_process():

@@ -1,4 +1,5 @@
 import json
+from statistics import fmean
 
 import pytest
 import torch
@@ -93,3 +94,18 @@ def final_miou(config, work, *flags):
 
 def test_mpvit_tiny_learns_camvid_from_scratch(shared, tmp_path):
     assert final_miou(camvid_config(shared, 500), tmp_path) >= 21
+
+
+def test_the_teacher_gains_five_points_on_camvid(shared, tmp_path):
+    """Both starts have the same steps and rates. It takes 40 minutes on one core."""
+    config = camvid_config(shared, 900)
+    config.optim_wrapper.paramwise_cfg = dict(custom_keys=dict(_head=dict(lr_mult=10.0)))
+
+    def mean_miou(start):
+        flags = ["--pretrained", start, "--precision", "bf16", "--cfg-options"]
+        return fmean(
+            final_miou(config, tmp_path / f"{start}_{seed}", *flags, f"randomness.seed={seed}")
+            for seed in (0, 1)
+        )
+
+    assert mean_miou("distil") >= mean_miou("none") + 5
