@@ -70,8 +70,8 @@ def init(
     check_new(out)
     new = configured(config, cfg_options)
     changes, findings = swap_backbone(new, backbone) if backbone else [], Findings()
-    patterns = ([side] if isinstance(side, str) else side or () for side in (images, labels))
-    stated = Stated(*patterns, format=format, splits=splits)
+    images, labels = ([side] if isinstance(side, str) else side or () for side in (images, labels))
+    stated = Stated(images, labels, format, splits)
     if any(stated) and not data_root:
         raise UserError(
             "--images, --labels, --format and --splits need --data-root, where their paths start."

@@ -50,6 +50,12 @@ def test_tiles_with_equal_names_keep_their_own_masks(root):
     assert len(stems(config)) == 9
 
 
+def test_a_figure_beside_the_data_is_no_sample(root):
+    write_scenes(root, range(20), "cracks/{}.jpg", "cracks/{}.png")
+    write_scenes(root, [99], "figure.jpg", "figure.png")
+    assert_all_paired(init(SEGMENTOR, root), range(20))
+
+
 def test_cityscapes(root):
     for seed, place in enumerate(["train/ulm", "train/ulm", "train/jena", "val/bonn", "test/kiel"]):
         image, stem = f"leftImg8bit/{place}/c_{{}}_19_leftImg8bit.png", f"gtFine/{place}/c_{{}}_19_gtFine"

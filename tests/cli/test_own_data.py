@@ -10,6 +10,7 @@ from PIL import Image
 from tiny_detr import BACKBONE, TRANSFORMER
 from tiny_runs import SEGMENTATION, history, score, train
 
+import densevit
 from densevit import cli
 from densevit.checkpoints.format import class_names
 from densevit.configure.loading import load_config
@@ -93,8 +94,11 @@ def test_init_check_train_and_test(tmp_path, capsys, monkeypatch, name, kind, me
     assert list(class_names(checkpoint["meta"])) == names_for(kind)
     assert checkpoint["meta"]["iter"] == 2
     assert "NaN" not in json.dumps(history(work))
-    assert math.isfinite(score(config, work, work / "best.pth")[metric])
+    scores = score(config, work, work / "best.pth")
+    assert math.isfinite(scores[metric])
     assert sorted(root.rglob("*")) == files
+    moved = root.rename(tmp_path / "moved")
+    assert densevit.test(work / "best.pth", data_root=moved, work_dir=work)[metric] == scores[metric]
 
 
 def test_check_counts_classes_and_lists_every_fault_and_train_refuses_them(tmp_path, capsys):

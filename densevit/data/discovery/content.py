@@ -12,7 +12,7 @@ import numpy as np
 
 from densevit.data.coco_file import NotCocoError
 from densevit.data.formats import UNREADABLE, read_set
-from densevit.data.formats.via import read_regions, text_of
+from densevit.data.formats.via import SHAPE_COLUMN, read_regions, text_of
 from densevit.data.images import open_image
 from densevit.data.masks import COLOUR, find_runs, read_codes
 from densevit.data.sources.patterns import suffix_of
@@ -108,7 +108,7 @@ def format_of_one(path: str) -> str | None:
 def format_of_set(path: str) -> str | None:
     """The format of a file that labels many images. Raises `UserError` for JSON that is broken."""
     head = head_of(path)
-    if b"shape_attributes" in head or b'"regions"' in head or b'"_via_' in head:
+    if SHAPE_COLUMN.search(head.decode("latin-1")) or b'"regions"' in head or b'"_via_' in head:
         with suppress(KeyError, TypeError, AttributeError):
             return "via" if suffix_of(path) == ".csv" or read_regions(path) else None
     if suffix_of(path) != ".json":

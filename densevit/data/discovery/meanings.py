@@ -1,6 +1,7 @@
 """Works out what a source's objects and classes are."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +61,7 @@ def as_instances(
 def object_classes(root: str, source: Source, remarks: list[str]) -> list[str]:
     """The categories of all splits, less those without objects that stand for a parent or the background."""
     options = dict(source=replace(source, keep_copies=True).options(), metainfo=dict(classes=["any"]))
-    survey, names, parents, used = Survey(), {}, set(), set()
+    survey, names, parents, used = Survey(), dict[str, None](), set[str](), set[str]()
     for role in source.roles:
         dataset = CocoDataset(data_root=root, split=role, skip_missing=True, lazy_init=True, **options)
         file = read_objects(dataset, survey)[0]
@@ -75,6 +76,11 @@ def object_classes(root: str, source: Source, remarks: list[str]) -> list[str]:
     ]
     if idle:
         remarks.append(f"Not classes, being parent or background categories without objects: {idle}")
+    spellings = Counter(name.casefold().rstrip(".") for name in used)
+    if twins := sorted(name for name in used if spellings[name.casefold().rstrip(".")] > 1):
+        remarks.append(
+            f"These classes differ only in their spelling; if they are one, mend the labels: {twins}"
+        )
     if not used - {IGNORED}:
         survey.findings.raise_faults()
         raise UserError(f"{os.path.join(root, source.labels[0])} has no labelled objects to train on.")

@@ -144,10 +144,12 @@ def _discover(root: str, images: list[str], labels: list[str], format: str, dens
             *unreadable_kinds(root, files),
         ]
         raise UserError("\n".join([*lines, _HELP]))
-    sources = [
-        Source(format or each.format, *map(list, zip(*each.patterns(files), strict=True)))
-        for each in readings[:20]
-    ]
+    sources = []
+    for reading in readings[:20]:
+        pairs = reading.patterns(files)
+        sources.append(
+            Source(format or reading.format, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        )
     options = [
         (_describe(root, reading), dict(images=source.images, labels=source.labels))
         for reading, source in zip(readings, sources, strict=False)

@@ -89,7 +89,7 @@ def _family(link: Link) -> tuple:
         name = link.pairs[0][1]
         return link.format, blanked(os.path.basename(name)), name.count("/"), blanked("/".join(images))
     folders = blanked("/".join(images)), blanked("/".join(labels))
-    return link.format, *folders, len(above) if any(folders) else 0, *map(blanked, link.affixes)
+    return link.format, *folders, len(above), *map(blanked, link.affixes)
 
 
 def find_readings(links: list[Link]) -> list[Reading]:
@@ -117,6 +117,11 @@ def _complete(reading: Reading, family: Reading) -> bool:
     ]
     if folders[1] and folders[1] <= folders[0]:
         return True
+    if all(images == labels for images, labels in folders[0] | folders[1]) and folders[1]:
+        # Labels beside their images may lie at any depth. A lone pair of pictures is rather a figure.
+        is_figure = family.format == "masks" and len(family.pairs) <= _STRAY * len(reading.pairs)
+        if reading.links[0].affixes == family.links[0].affixes and not is_figure:
+            return True
     if _place(reading.links[0]) != _place(family.links[0]) or (reading.words ^ family.words) & _DERIVED_WORDS:
         return False
     roles = Reading(reading.links + family.links).roles
@@ -181,8 +186,8 @@ def _patterns(links: list[Link], suffixes: dict[str, set[str]]) -> list[tuple[st
     if not links[0].affixes:
         return [(f"{literal(link.image_folder)}{{id}}.*", literal(link.pairs[0][1])) for link in links]
     parts = [_parts(link) for link in links]
-    is_shared = not parts[0][1] and not parts[0][2]  # labels lie beside their images, at any depth
-    if is_shared:
+    is_named = links[0].pairs[0][0] == links[0].image_folder + links[0].affixes.image_end
+    if is_named:  # a folder for each sample
         above = [*map(literal, shared_start([each[0] for each in parts]))]
     else:
         columns = [set(column) for column in zip(*(each[0] for each in parts), strict=True)]
@@ -191,14 +196,14 @@ def _patterns(links: list[Link], suffixes: dict[str, set[str]]) -> list[tuple[st
             literal(*column) if len(column) == 1 else f"{{{name}{n + 1 if name in fields[:n] else ''}}}"
             for n, (column, name) in enumerate(zip(columns, fields, strict=True))
         ]
-    is_deep = any(len(each[0]) > len(above) or each[3] for each in parts)
+    is_deep = any(each[3] for each in parts)
     image_suffix, label_suffix = (_suffix(links, side, suffixes) for side in (0, 1))
     found = []
     for link, (_, images, labels, _) in zip(links, parts, strict=True):
         assert link.affixes
         start = "**/" if is_deep and (link.affixes.image_start or link.affixes.label_start) else ""
         names = [f"{start}{literal(link.affixes[n])}{{id}}{literal(link.affixes[n + 1])}" for n in (0, 2)]
-        if link.pairs[0][0] == link.image_folder + link.affixes.image_end:  # a folder for each sample
+        if is_named:
             names, image_suffix, label_suffix = [f"{{id}}/{literal(link.affixes[n])}" for n in (1, 3)], "", ""
         found.append(
             (

@@ -113,7 +113,9 @@ def find_lists(root: str, source: Source, samples: list[Sample], stated: str | N
         for f, lists in families.items()
         if stated or "train" in lists or sum(len(s) for _, s in lists.values()) < 0.6 * len(samples)
     ]
-    best = [family for family in fitting if merit(family) == max(map(merit, fitting))]
+    fitting = [family for family in fitting if stated or len(source.splits) < 2 or "val" in families[family]]
+    top = max(map(merit, fitting), default=None)
+    best = [family for family in fitting if merit(family) == top]
     if len({frozenset((role, own) for role, (_, own) in families[family].items()) for family in best}) > 1:
         counts = [", ".join(f"{len(own):,} {role}" for role, (_, own) in families[f].items()) for f in best]
         options = [(count, dict(splits=family)) for count, family in zip(counts, best, strict=True)]
@@ -133,10 +135,7 @@ def settle_splits(root: str, source: Source, pairing: Pairing, remarks: list[str
                 "only repeats images of another" if own.samples or own.left_out else "has no labelled images"
             )
             remarks.append(f"The {role} split {why}, so it is not used.")
-            splits, lists = (
-                {r: v for r, v in each.items() if r != role} for each in (source.splits, source.lists)
-            )
-            source = replace(source, splits=splits, lists=lists)
+            source = source.without(role)
     if "val" not in source.roles:
         source = replace(source, holdout=HELD_OUT)
         remarks.append(

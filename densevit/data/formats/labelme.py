@@ -22,7 +22,11 @@ def read_labelme(path: str, size: Size, source: Source) -> Labelled:
     drawn_on = int(content.get("imageWidth") or size[0]), int(content.get("imageHeight") or size[1])
     groups = defaultdict(list)  # shapes with one label and group are the parts of one object
     for index, shape in enumerate(content["shapes"]):
-        group = shape.get("group_id")
+        group, shape["points"] = shape.get("group_id"), np.asarray(shape["points"], float)
+        if not shape["label"] and shape["label"] != 0:
+            raise ValueError(f"its shape number {index + 1} has no label")
+        if not np.isfinite(shape["points"]).all():
+            raise ValueError(f"its shape number {index + 1} has a point that is not a number")
         groups[str(shape["label"]).strip(), (index,) if group is None else group].append(shape)
     return Labelled([_object(name, shapes, size) for (name, _), shapes in groups.items()], drawn_on)
 
@@ -43,7 +47,7 @@ def _object(name: str, shapes: list[dict[str, Any]], size: Size) -> Object:
     return painted(name, inside)
 
 
-def _outline(kind: str, points: list[list[float]]) -> Any:
+def _outline(kind: str, points: np.ndarray) -> Any:
     if kind == "circle":
         return ellipse(points[0], *[math.dist(*points)] * 2)
     if kind == "rectangle" and len(points) == 2:

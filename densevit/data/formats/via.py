@@ -2,27 +2,22 @@
 
 import csv
 import json
+import re
 from typing import Any
 
 from densevit.data.formats.common import IGNORED, UNNAMED, Labelled, Object, box, ellipse, outlined
 from densevit.data.sources.source import Source
 from densevit.data.text import read_json, read_lines
 
+SHAPE_COLUMN = re.compile("shape[_ ]attributes", re.IGNORECASE)
 Region = tuple[dict[str, Any], dict[str, Any]]  # its shape and its attributes
 
 
 def read_regions(path: str) -> dict[str, list[Region]]:
     """By the name of their image."""
-    images: dict[str, list[Region]] = {}
     if path.lower().endswith(".csv"):
-        lines = [line.lstrip("#") for line in read_lines(path) if line.strip(",;\t")]
-        start = next((n for n, line in enumerate(lines) if "region_shape_attributes" in line), 0)
-        delimiter = max(",;\t", key=lines[start].count)
-        for row in csv.DictReader(lines[start:], delimiter=delimiter, skipinitialspace=True):
-            cells = (row[f"region_{key}"] or "{}" for key in ("shape_attributes", "attributes"))
-            shape, attributes = map(json.loads, cells)
-            images.setdefault(row["filename"].strip(), []).extend([(shape, attributes)] if shape else [])
-        return images
+        return _read_table(path)
+    images: dict[str, list[Region]] = {}
     content = read_json(path)
     content = content.get("_via_img_metadata", content) if isinstance(content, dict) else content
     for image in _values(content):
@@ -30,6 +25,23 @@ def read_regions(path: str) -> dict[str, list[Region]]:
             (r["shape_attributes"], r.get("region_attributes") or {}) for r in _values(image["regions"]) if r
         ]
         images.setdefault(image["filename"], []).extend(regions)
+    return images
+
+
+def _read_table(path: str) -> dict[str, list[Region]]:
+    lines = [line for line in read_lines(path) if line.strip(",;\t")]
+    start = next((number for number, line in enumerate(lines) if SHAPE_COLUMN.search(line)), None)
+    if start is None:
+        raise ValueError("it has no column region_shape_attributes")
+    header, *rows = csv.reader(
+        lines[start:], delimiter=max(",;\t", key=lines[start].count), skipinitialspace=True
+    )
+    titles = [title.strip("# ").lower().replace(" ", "_") for title in header]
+    images: dict[str, list[Region]] = {}
+    for row in (dict(zip(titles, map(str.strip, cells), strict=False)) for cells in rows):
+        if text := row.get("region_shape_attributes"):  # an image without regions has {}
+            shape, attributes = json.loads(text), json.loads(row.get("region_attributes") or "{}")
+            images.setdefault(row["filename"], []).extend([(shape, attributes)] if shape else [])
     return images
 
 
@@ -61,8 +73,8 @@ def _object(shape: dict[str, Any], name: str) -> Object:
         x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
         return box(name, x, y, x + width, y + height)
     if shape["name"] in ("circle", "ellipse"):
-        radii = (float(shape.get(key) or shape.get("r", 0)) for key in ("rx", "ry"))
+        across, down = (float(shape.get(key) or shape.get("r", 0)) for key in ("rx", "ry"))
         centre = float(shape["cx"]), float(shape["cy"])
-        return outlined(name, [ellipse(centre, *radii, radians=float(shape.get("theta", 0)))])
+        return outlined(name, [ellipse(centre, across, down, float(shape.get("theta", 0)))])
     # People close a polyline by hand. A point has no area, and is left out as empty.
     return outlined(name, [[*zip(shape.get("all_points_x", ()), shape.get("all_points_y", ()), strict=True)]])

@@ -79,7 +79,7 @@ def _pair(root: str, source: Source) -> Pairing:
 
 
 def _by_fields(files: dict[str, re.Match[str]], shared: list[str]) -> dict[object, list[str]]:
-    found = defaultdict(list)
+    found: dict[object, list[str]] = defaultdict(list)
     for name, match in files.items():
         found[match.group(*shared) if shared else ""].append(name)
     return found

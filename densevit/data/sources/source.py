@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from densevit.errors import UserError, unknown_name
@@ -74,6 +74,10 @@ class Source:
         usual = vars(Source(""))
         found = {key: value for key, value in vars(self).items() if value != usual[key]}
         return found | {key: found[key][0] for key in ("images", "labels") if len(found.get(key, ())) == 1}
+
+    def without(self, role: str) -> "Source":
+        splits = {other: starts for other, starts in self.splits.items() if other != role}
+        return replace(self, splits=splits, lists={k: name for k, name in self.lists.items() if k != role})
 
     @property
     def roles(self) -> list[str]:

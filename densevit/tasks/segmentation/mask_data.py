@@ -109,9 +109,9 @@ def _encoding(
     classes, ignored, threshold = found
     # A test split may come with blank masks in place of its labels.
     tested = {code for _, _, values in splits.get("test", ()) for code in values}
-    if tested and len(tested - {*ignored}) < 2 and tested <= {*ignored, 0} and "test" in source.splits:
+    if tested and len(tested - {*ignored}) < 2 and tested <= {*ignored, 0}:
         changes.append("The test split's masks are blank, so it is not used.")
-        source = replace(source, splits={r: own for r, own in source.splits.items() if r != "test"})
+        source = source.without("test")
     options["metainfo"] = dict(classes=[*classes.values()])
     if threshold:
         options["threshold"] = threshold
