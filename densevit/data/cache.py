@@ -1,5 +1,6 @@
 """Remembers what reading a user's files found, in the user's cache folder and never beside the data."""
 
+import gc
 import hashlib
 import marshal
 import os
@@ -45,6 +46,9 @@ def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> 
     folder = cache_folder()
     entry = folder / "data" / f"{kind}-{key}"
     with ExitStack() as held:
+        if gc.isenabled():  # it would search millions of new lists and dicts for cycles, again and again
+            gc.disable()
+            held.callback(gc.enable)
         stored = None
         with suppress(OSError, EOFError, ValueError, TypeError):
             entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

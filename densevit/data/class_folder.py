@@ -166,7 +166,8 @@ def _classes_in(root: Path, own: Path) -> dict[str, str]:
         if _is_imagenet(folders) and folders == sorted(folders):
             return {folder: folder for folder in folders}
         return dict(zip(folders, lines, strict=True))
-    folder = root / "train" if (root / "train").is_dir() else own
+    # Beside other classes, a folder named train is one of them.
+    folder = root / "train" if (root / "train").is_dir() and own != root else own
     if (file := root / "meta" / f"{folder.name}.txt").is_file():
         pairs = sorted(
             {(entry[1], entry[0].rpartition("/")[0]) for entry in map(parse_line, read_lines(file)) if entry}

@@ -98,7 +98,9 @@ def test_relatives_stay_together_and_adding_images_moves_none(root):
         for seed in seeds:
             picture, labels, _ = scene(seed)
             noise = np.random.default_rng(seed).integers(0, 4, picture.shape, np.uint8)
-            relatives = dict(frame=picture + noise, turned=picture[::-1, ::-1])
+            relatives = dict(
+                frame=picture + noise, panned=picture[:, [0, *range(79)]], turned=picture[::-1, ::-1]
+            )
             named = {f"{seed}-{kind}": each for kind, each in relatives.items()}
             for name, each in {
                 f"{seed}-": picture,
@@ -133,3 +135,15 @@ def test_a_classifier_never_validates_on_its_test_images(root):
     train, val, test = sides(init(CLASSIFIER, root))
     assert (sorted(map(int, train + val)), test) == (list(range(20)), ["20", "21", "22", "23"])
     assert val
+
+
+def test_a_class_may_be_called_train(root):
+    for seed in range(8):
+        save(scene(seed)[0], root / ("car", "train")[seed % 2] / f"{seed}.png")
+    write("car/0.png\ntrain/1.png", root / "test.txt")
+    config = init(CLASSIFIER, root)
+    assert (config.metainfo.classes, stems(config, "test"), len(stems(config))) == (
+        ["car", "train"],
+        ["0", "1"],
+        6,
+    )

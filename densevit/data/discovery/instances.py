@@ -44,6 +44,8 @@ def are_instances(root: str, masks: list[str]) -> bool | None:
     distinct = len({code for own in values for code in own})
     if is_named and (counted or whole > 0.7):
         return True
+    if whole > 0.9 and len(values) > 4 and distinct > 0.9 * sum(map(len, values)):
+        return True  # hardly a value comes twice
     if whole > 0.9 and distinct > 30:
         return True if counted or distinct > 200 or most > 30 else None
     if counted and counts > 1 and whole > 0.7:

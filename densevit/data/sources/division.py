@@ -17,7 +17,7 @@ from densevit.data.sources.samples import UNLABELLED, Pairing, Sample
 from densevit.data.sources.source import ROLES, Source, once
 from densevit.errors import UserError
 
-_LARGEST_GROUP = 0.85  # of the images; beyond it, too few would be left to hold out
+_LARGEST_GROUP = 0.75  # of the images; beyond it, too few would be left to hold out
 
 
 @dataclass
@@ -126,12 +126,12 @@ def _hold_out(images: list[str], thumbnails: np.ndarray, share: float, findings:
             break
     else:
         raise UserError(
-            f"Nearly all labelled images are {images[sizes[groups].argmax()]} or copies of it. Training and "
+            f"Most labelled images are {images[sizes[groups].argmax()]} or copies of it. Training and "
             "validation need different pictures, so label more."
         )
     if strictness:
         findings.note(
-            "Nearly all images look alike, so similar ones train and validate, which may flatter the score. "
+            "Most images look alike, so similar ones train and validate, which may flatter the score. "
             "If they are frames of one video, put another scene in a folder named val."
         )
     draws = np.full(len(sizes), np.nan)

@@ -14,9 +14,9 @@ from densevit.data.cache import inspect_files
 from densevit.data.images import preview
 from densevit.errors import UserError
 
-ALIKE = 0.16  # the difference between two thumbnails, over their contrast, up to which they show one scene
+ALIKE = 0.65  # the difference between two thumbnails, over their detail, up to which they show one scene
 _COPY = 6  # grey levels by which saving a picture again changes its thumbnail
-_MOST_LEVELS = 10
+_MOST_LEVELS = 14
 _NEIGHBOURS = 8
 _CHUNK = 4096
 _LUMA = (0.299, 0.587, 0.114)
@@ -24,7 +24,7 @@ _LUMA = (0.299, 0.587, 0.114)
 _ORBITS = ([0, 3, 12, 15], [1, 2, 4, 7, 8, 11, 13, 14], [5, 6, 9, 10])
 _CHANGE = (
     r"(aug(mented|mentation)?|[hv]?flip(ped)?(_?(h|v|lr|ud))?|mirror(ed)?|rot(ated?|ation)?|blur(red)?"
-    r"|nois[ey]|bright(ness|er)?|contrast|zoom(ed)?|shear(ed)?|copy|orig(inal)?)"
+    r"|nois[ey]|bright(ness|er)?|detail|zoom(ed)?|shear(ed)?|copy|orig(inal)?)"
 )
 _AUGMENTED = re.compile(rf"^({_CHANGE}\d*[-_ ])+|([-_ ]+{_CHANGE}[-_ ]?\d*)+$", re.IGNORECASE)
 
@@ -58,16 +58,29 @@ def _near(one: np.ndarray, other: np.ndarray, levels: float) -> np.ndarray:
     return np.column_stack([rows, found[rows, columns]])
 
 
+def _unshifted(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The difference that is left once a slight pan of the camera, along each axis, is taken out."""
+    change = first - second
+    for slope in np.gradient((first + second) / 2, axis=(1, 2)):
+        shift = (change * slope).sum((1, 2)) / (np.square(slope).sum((1, 2)) + 1)
+        change = change - shift.clip(-0.5, 0.5)[:, None, None] * slope
+    return change
+
+
+def _detail(pictures: np.ndarray) -> np.ndarray:
+    """The usual step between neighbours. Strong edges count little, as all images of a set may share them."""
+    return sum(np.abs(np.diff(pictures, axis=axis)).mean((1, 2)) for axis in (1, 2)) / 2
+
+
 def _differences(one: np.ndarray, other: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's root mean square difference when best turned, and its lesser contrast."""
+    """Each pair's root mean square difference when best turned or shifted, and its lesser detail."""
     found = np.empty((2, len(pairs)), np.float32)
     for start in range(0, len(pairs), _CHUNK):
         rows = slice(start, start + _CHUNK)
         first, second = one[pairs[rows, 0]].astype(np.float32), other[pairs[rows, 1]].astype(np.float32)
-        found[0, rows] = (
-            np.min([np.square(first - turned).mean((1, 2)) for turned in _turns(second)], 0) ** 0.5
-        )
-        found[1, rows] = np.minimum(first.std((1, 2)), second.std((1, 2)))
+        changes = [_unshifted(first, second), *(first - turned for turned in _turns(second))]
+        found[0, rows] = np.min([np.square(change).mean((1, 2)) for change in changes], 0) ** 0.5
+        found[1, rows] = np.minimum(_detail(first), _detail(second))
     return found[0], found[1]
 
 
@@ -80,10 +93,10 @@ def groupings(images: Sequence[str], thumbnails: np.ndarray) -> Iterator[np.ndar
         for keys in (map(np.ndarray.tobytes, thumbnails), map(origin_of, images))
     )
     following = np.column_stack([np.arange(1, count), np.arange(count - 1)])  # frames, by their names
-    pairs = np.vstack([_near(thumbnails, thumbnails, _MOST_LEVELS / 2), following])
+    pairs = np.vstack([_near(thumbnails, thumbnails, _MOST_LEVELS), following])
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    difference, contrast = _differences(thumbnails, thumbnails, pairs)
-    alike = [pairs[difference <= np.minimum(ALIKE * contrast, _MOST_LEVELS) / scale] for scale in (1, 2, 4)]
+    difference, detail = _differences(thumbnails, thumbnails, pairs)
+    alike = [pairs[difference <= np.minimum(ALIKE * detail, _MOST_LEVELS) / scale] for scale in (1, 2, 4)]
     for links in (*([copies, named, each] for each in alike), [copies, named], [copies]):
         edges = np.vstack(links)
         yield connected_components(coo_array((np.ones(len(edges)), edges.T), (count, count)), False)[1]
@@ -104,8 +117,8 @@ def find_copies(
         if (origin := origin_of(image).rpartition("/")[2]) in origins
     ]
     pairs = np.array(named, int).reshape(-1, 2)
-    difference, contrast = _differences(thumbnails, theirs, pairs)
-    found = {images[one]: others[other] for one, other in pairs[difference <= ALIKE * contrast]}
+    difference, detail = _differences(thumbnails, theirs, pairs)
+    found = {images[one]: others[other] for one, other in pairs[difference <= ALIKE / 2 * detail]}
     pairs = _near(thumbnails, theirs, _COPY / 2)
     pairs = pairs[_differences(thumbnails, theirs, pairs)[0] <= _COPY]
     # A fixed camera gives equal thumbnails of different things, so a closer look decides.
