@@ -38,7 +38,9 @@ def find_splits(samples: list[Sample], remarks: list[str]) -> dict[str, list[str
             found[named[0]].add(named[1])
         else:
             unnamed.add(images)
-    if len(found) + bool(unnamed) < 2:
+    if len(found) + bool(unnamed) < 2 or set(found) == {"train"}:  # a lone train may be a place or a class
+        if found and "train" not in found:
+            remarks.append(f"Only the {next(iter(found))} split has labels, so it is the one that trains.")
         return _by_names(samples) or dict(train=[""])
     if unnamed and "train" in found:
         remarks.append(

@@ -121,15 +121,16 @@ def _hold_out(images: list[str], thumbnails: np.ndarray, share: float, findings:
     """A group's side depends on the name of its first image alone, so adding images moves none."""
     if not images:
         return set()
-    for strictness, groups in enumerate(groupings(images, thumbnails)):  # noqa: B007
-        if (sizes := np.bincount(groups)).max() <= _LARGEST_GROUP * len(images):
+    for strictness, groups in enumerate(groupings(images, thumbnails)):
+        # Loosely seen, the scans of different patients are alike too. A video stays whole a step further.
+        if (sizes := np.bincount(groups)).max() <= (_LARGEST_GROUP if strictness else 0.5) * len(images):
             break
     else:
         raise UserError(
             f"Most labelled images are {images[sizes[groups].argmax()]} or copies of it. Training and "
             "validation need different pictures, so label more."
         )
-    if strictness:
+    if strictness > 1:
         findings.note(
             "Most images look alike, so similar ones train and validate, which may flatter the score. "
             "If they are frames of one video, put another scene in a folder named val."
