@@ -115,7 +115,9 @@ def test_any_batch_is_preprocessed_as_in_mmseg(sizes, equal, rule, scaling, opti
         for size in (sizes if mode == "train" and not equal else sizes[:1] * len(sizes))
     ]
     options = dict(options, **rule, **scaling, test_cfg=rule if mode == "padded test" else None)
-    pack = densevit.registry.TRANSFORMS.build(dict(type="PackSegInputs", byte_labels=mode == "train"))
+    pack = densevit.registry.TRANSFORMS.build(
+        dict(type="densevit.PackSegInputs", byte_labels=mode == "train")
+    )
     batch = pseudo_collate([pack(sample) for sample in samples])
     preprocessor = densevit.SegDataPreProcessor(**options)
     stock = pseudo_collate([transforms.PackSegInputs()(sample) for sample in samples])

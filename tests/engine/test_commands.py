@@ -4,7 +4,7 @@ from tiny_runs import history, names_in, newest, score, train
 
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import datasets_in, dicts_in, set_data_root, set_pretrained
-from densevit.engine import runner
+from densevit.engine.acceleration import workload
 from densevit.engine.hardware.device import choose_device, choose_precision
 from densevit.errors import UserError
 from densevit.ops import backend
@@ -79,10 +79,14 @@ def test_a_workers_error_comes_without_its_traceback(upernet, tmp_path, monkeypa
 
 def test_compile_flags_reach_the_compiler(upernet, mask_rcnn, finished, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(runner, "compile_model", lambda model, *options: calls.append(options))
+    monkeypatch.setattr(workload, "compile_model", lambda model, *options: calls.append(options[:2]))
     train(upernet, tmp_path, "--compile", train_cfg__max_iters=1)
     score(upernet, tmp_path, finished / "best.pth", "--compile", "blocks")
     assert calls == [(False, True), (True, False)]  # varying sizes, training
+    train(upernet, tmp_path, "--eager", train_cfg__max_iters=1)
+    assert len(calls) == 2
+    with pytest.raises(SystemExit, match="Drop it, or the other flag"):
+        train(upernet, tmp_path, "--eager", "--compile")
     with pytest.raises(SystemExit, match="inputs of one size"):
         train(mask_rcnn, tmp_path, "--compile", "graphs")
 

@@ -1,6 +1,7 @@
 """Mixed precision, as a CPU can run it."""
 
 from copy import deepcopy
+from itertools import count
 
 import pytest
 import torch
@@ -29,6 +30,17 @@ SMALL_INPUTS = {
 }
 
 
+def share_proposals(head, proposals):
+    """A second head gets the first's, step by step. With its own it would sample other regions."""
+    loss, steps = head.loss, count()
+
+    def with_shared(maps, own, samples):
+        proposals.append(own)
+        return loss(maps, proposals[next(steps)], samples)
+
+    head.loss = with_shared
+
+
 def assert_bf16_follows_fp32(config, data, steps, learning_rate):
     """From the same weights, on the same batch, which both must learn."""
     device = choose_device()
@@ -37,18 +49,18 @@ def assert_bf16_follows_fp32(config, data, steps, learning_rate):
     start.init_weights()
     data.train_dataloader.batch_size = 4
     (batch,), (image,) = first_batches(data, 1), first_batches(data, 1, "test")
-    curves = {}
+    curves, proposals = {}, []
     for precision in ("fp32", "bf16"):
         step = TrainStep(to_device(deepcopy(start), device), config.optim_wrapper, precision)
+        if hasattr(start, "roi_head"):
+            share_proposals(step.model.roi_head, proposals)
         logs = [step([Batch(batch, seed)]) for seed in range(steps)]
         assert not any(log["skipped"] for log in logs)
         curves[precision] = torch.stack([log["loss"] for log in logs])
     assert not torch.equal(curves["bf16"], curves["fp32"])
     fall = curves["fp32"][0] - curves["fp32"][-1]
     assert fall > 0.05 * curves["fp32"][0]
-    # With other proposals, Mask R-CNN samples other regions.
-    tolerance = 0.05 if "roi_head" in config.model else 0.01
-    torch.testing.assert_close(curves["bf16"], curves["fp32"], rtol=tolerance, atol=0)
+    torch.testing.assert_close(curves["bf16"], curves["fp32"], rtol=0.01, atol=0)
 
     with torch.no_grad(), autocast(device, "bf16"):
         (mixed,) = step.model.eval().test_step(send(image, device))
