@@ -61,10 +61,10 @@ def init(
     from densevit.adapt.for_data import adapt_to_data
     from densevit.configure.writing import check_new, write_config
     from densevit.console import printable
+    from densevit.data.cache import reading_once
     from densevit.data.discovery.proposal import Stated
     from densevit.data.discovery.questions import Question
     from densevit.data.findings import Findings, describe
-    from densevit.data.sources.source import reading_once
 
     out = Path(out).expanduser()
     check_new(out)

@@ -10,10 +10,10 @@ from mmengine.registry import DATASETS
 
 from densevit.configure.overrides import datasets_in
 from densevit.configure.parts import class_counts, require_parts
+from densevit.data.cache import reading_once
 from densevit.data.checked import INIT, CheckedDataset
 from densevit.data.coco_file import labels_of, read_coco
 from densevit.data.findings import Findings, describe
-from densevit.data.sources.source import reading_once
 from densevit.errors import UserError
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
@@ -36,7 +36,7 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
         for options in datasets_in(config.get(f"{name}_dataloader")):
             dataset = _build_lazily(config, options)
             if isinstance(dataset, CheckedDataset):
-                splits.append(Split(name, dataset, dataset.survey()))
+                splits.append(Split(name, dataset, dataset.surveyed))
                 findings.include(splits[-1].survey.findings)
             else:
                 _check_host_dataset(dataset, findings)

@@ -11,9 +11,9 @@ from densevit.adapt.checks import survey_config
 from densevit.adapt.sample_sheet import draw_samples
 from densevit.configure.overrides import datasets_in
 from densevit.console import printable, table
+from densevit.data.cache import reading_once
 from densevit.data.discovery.inventory import by_kind
 from densevit.data.findings import describe
-from densevit.data.sources.source import reading_once
 from densevit.errors import UserError
 from densevit.files import write_json
 from densevit.tasks.base import Split

@@ -5,12 +5,13 @@ import hashlib
 import marshal
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
@@ -19,9 +20,30 @@ from densevit.console import Progress
 from densevit.errors import UserError
 
 Stamp = tuple[int, int, int]
+Found = TypeVar("Found")
+_found: ContextVar[dict[Hashable, Any] | None] = ContextVar("found", default=None)
 
 _THREADS = 8  # decoding releases the interpreter lock; more would multiply the memory of large images
 _CHUNK = 32
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """In the block files are taken not to change, so all splits and checks share one reading of them."""
+    token = _found.set({} if _found.get() is None else _found.get())
+    try:
+        yield
+    finally:
+        _found.reset(token)
+
+
+def once(key: Hashable, find: Callable[[], Found]) -> Found:
+    found = _found.get()
+    if found is None:
+        return find()
+    if key not in found:
+        found[key] = find()
+    return found[key]
 
 
 def stamp(path: str | Path) -> Stamp:
@@ -68,6 +90,15 @@ def remembered(kind: str, source: str | Path, refresh: Callable[[Any], Any]) -> 
 
 def inspect_files(kind: str, folder: str, paths: Sequence[str], inspect: Callable[[str], tuple]) -> list[Any]:
     """`inspect(path)` for each path, or the `UserError` it raised. Only new and changed files are read."""
+    seen = once(("inspected", kind, folder), dict[str, Any])
+    if new := [path for path in paths if path not in seen]:
+        seen.update(zip(new, _inspect_files(kind, folder, new, inspect), strict=True))
+    return [seen[path] for path in paths]
+
+
+def _inspect_files(
+    kind: str, folder: str, paths: Sequence[str], inspect: Callable[[str], tuple]
+) -> list[Any]:
     failures: dict[str, UserError] = {}
 
     def attempt(chunk: list[str]) -> dict[str, tuple]:

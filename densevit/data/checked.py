@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from mmengine.dataset import BaseDataset
@@ -155,7 +156,13 @@ class CheckedDataset(BaseDataset):
         else:
             findings.fault(f"{problem}. {SKIPPABLE}", item)
 
+    @cached_property
+    def surveyed(self) -> Survey:
+        """Kept until the samples are loaded."""
+        return self.survey()
+
     def load_data_list(self) -> list[dict[str, Any]]:
-        survey = self.survey()
+        survey = self.surveyed
+        del self.surveyed
         survey.findings.raise_faults()
-        return survey.samples
+        return list(survey.samples)

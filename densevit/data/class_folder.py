@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from densevit.data.cache import once
 from densevit.data.checked import CheckedDataset, Survey
 from densevit.data.findings import Findings
 from densevit.data.holdout import is_in_part
 from densevit.data.images import is_clutter, list_images
 from densevit.data.pairing import normal
 from densevit.data.sources.samples import Pairing, Sample
-from densevit.data.sources.source import Source, once
+from densevit.data.sources.source import Source
 from densevit.data.text import read_lines
 from densevit.errors import UserError, unknown_name
 from densevit.registry import DATASETS

@@ -10,13 +10,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from densevit.data.cache import once
 from densevit.data.coco_file import NotCocoError
 from densevit.data.formats import UNREADABLE, read_set
 from densevit.data.formats.via import SHAPE_COLUMN, read_regions, text_of
 from densevit.data.images import open_image
 from densevit.data.masks import COLOUR, find_runs, read_codes
 from densevit.data.sources.patterns import suffix_of
-from densevit.data.sources.source import Source, once
+from densevit.data.sources.source import Source
 from densevit.errors import UserError
 
 _YOLO_LINE = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*\d+(\.0*)?([ \t]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE)

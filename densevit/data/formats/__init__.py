@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from xml.etree.ElementTree import ParseError
 
-from densevit.data.cache import stamp
+from densevit.data.cache import once, stamp
 from densevit.data.coco_file import MALFORMED, CocoFile, cached, clean, read_coco, reason
 from densevit.data.findings import Findings
 from densevit.data.formats.common import Labelled, Size, as_coco
@@ -16,7 +16,7 @@ from densevit.data.formats.via import read_via
 from densevit.data.formats.voc import read_voc
 from densevit.data.formats.yolo import read_yolo
 from densevit.data.images import IMAGE_SUFFIXES
-from densevit.data.sources.source import Source, once
+from densevit.data.sources.source import Source
 from densevit.errors import UserError
 
 SUFFIXES: dict[str, Collection[str]] = dict(

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from densevit.data.cache import inspect_files
+from densevit.data.cache import inspect_files, once
 from densevit.data.findings import Findings
 from densevit.data.holdout import draw
 from densevit.data.images import inspect_image
 from densevit.data.sources.likeness import as_thumbnails, find_copies, groupings, origin_of
 from densevit.data.sources.lists import ListReader, read_rows
 from densevit.data.sources.samples import UNLABELLED, Pairing, Sample
-from densevit.data.sources.source import ROLES, Source, once
+from densevit.data.sources.source import ROLES, Source
 from densevit.errors import UserError
 
 _LARGEST_GROUP = 0.75  # of the images; beyond it, too few would be left to hold out

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Collection
 from itertools import takewhile
 
+from densevit.data.cache import once
 from densevit.data.images import is_clutter
-from densevit.data.sources.source import once
 from densevit.data.text import composed
 from densevit.errors import UserError
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from densevit.data.cache import once
 from densevit.data.coco_file import CocoFile, CocoImage
 from densevit.data.findings import Findings
 from densevit.data.formats import SUFFIXES, read_set
 from densevit.data.images import IMAGE_SUFFIXES
 from densevit.data.pairing import endings, normal
 from densevit.data.sources.patterns import Pattern
-from densevit.data.sources.source import SET_FORMATS, Source, once
+from densevit.data.sources.source import SET_FORMATS, Source
 
 UNLABELLED = "Images without labels"
 

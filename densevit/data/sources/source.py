@@ -1,10 +1,8 @@
 """The `source` of a data set, as a config states it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from densevit.errors import UserError, unknown_name
 
@@ -12,9 +10,6 @@ ROLES = ("train", "val", "test")
 PICTURE_FORMATS = ("masks", "instances")
 SET_FORMATS = ("coco", "via", "results")  # one file labels many images
 FORMATS = (*PICTURE_FORMATS, "yolo", "voc", "labelme", *SET_FORMATS, "folders")
-
-Found = TypeVar("Found")
-_found: ContextVar[dict[Hashable, Any] | None] = ContextVar("found", default=None)
 
 
 @dataclass(frozen=True)
@@ -87,22 +82,3 @@ class Source:
 
 def _texts(value: Any) -> list[str]:
     return [*map(str, value)] if isinstance(value, list | tuple) else [str(value)]
-
-
-@contextmanager
-def reading_once() -> Iterator[None]:
-    """In the block files are taken not to change, so the splits of a source share one reading of it."""
-    token = _found.set({} if _found.get() is None else _found.get())
-    try:
-        yield
-    finally:
-        _found.reset(token)
-
-
-def once(key: Hashable, find: Callable[[], Found]) -> Found:
-    found = _found.get()
-    if found is None:
-        return find()
-    if key not in found:
-        found[key] = find()
-    return found[key]
