@@ -147,7 +147,8 @@ def _images(content: dict[str, Any], findings: Findings) -> dict[int | str, tupl
 
 def _are_all_crowds(annotations: list[Any]) -> bool:
     """Some exporters take iscrowd=1 to mean RLE. Real crowds are a few among the objects."""
-    crowds = sum(isinstance(each, dict) and as_flag(each.get("iscrowd")) for each in annotations)
+    flags = (each.get("iscrowd") for each in annotations if isinstance(each, dict))
+    crowds = sum(map(as_flag, filter(None, flags)))
     return crowds > max(3, len(annotations) / 2)
 
 

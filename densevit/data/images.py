@@ -144,12 +144,14 @@ def inspect_image(path: str) -> Inspected:
             fields = None if is_ordinary else (*profile,)
             return width, height, image.sideways, fields, _thumbnail(Image.fromarray(grey))
         width, height = image.size
-        image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+        image.draft("L", (1, 1))  # a JPEG then decodes in grey, at an eighth of its size
         stored = image.size
         image.load()
         # Pillow turns a TIFF as it loads it, and reports its upright size from the start.
-        sideways = image.size == stored and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        ImageOps.exif_transpose(image, in_place=True)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        sideways = image.size == stored and orientation in (5, 6, 7, 8)
+        if orientation:
+            ImageOps.exif_transpose(image, in_place=True)
         thumbnail = _thumbnail(image)
     return (height, width, True, None, thumbnail) if sideways else (width, height, False, None, thumbnail)
 

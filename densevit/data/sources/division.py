@@ -86,7 +86,8 @@ def _assign(root: str, source: Source, pairing: Pairing) -> dict[str, Part]:
     reader = ListReader(pairing.samples if source.lists else [])
     for role, name in source.lists.items():
         if not (path := Path(root, name)).is_file():
-            parts[role].findings.fault(f"{path} does not exist. Give the data's folder with --data-root.")
+            for each in {role, "train"}:  # or its images could be trained on
+                parts[each].findings.fault(f"{path} does not exist. Give the data's folder with --data-root.")
             continue
         rows = read_rows(path)
         indices, unknown = reader.find(rows.get(role) or rows.get("", []))

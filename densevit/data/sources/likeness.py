@@ -69,7 +69,7 @@ def _unshifted(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _detail(pictures: np.ndarray) -> np.ndarray:
     """The usual step between neighbours. Strong edges count little, as all images of a set may share them."""
-    return sum(np.abs(np.diff(pictures, axis=axis)).mean((1, 2)) for axis in (1, 2)) / 2
+    return np.mean([np.abs(np.diff(pictures, axis=axis)).mean((1, 2)) for axis in (1, 2)], 0)
 
 
 def _differences(one: np.ndarray, other: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
