@@ -62,7 +62,7 @@ class FeatureDistillation(nn.Module):
         model.register_forward_hook(self._add_loss, with_kwargs=True)
 
     def forward(self, pixels: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        """The loss, for the student's images at the teacher's size."""
+        """The loss, for the student's images at the teacher's size, and its maps on the teacher's grid."""
         with torch.no_grad():
             if self.colours is not None:
                 pixels = torch.einsum("nbyx,cb->ncyx", pixels, self.colours)
@@ -70,10 +70,7 @@ class FeatureDistillation(nn.Module):
             features = torch.cat(self.teach(pixels), 1).float()
             target = _tokens(features)
             target = (target - target.mean(0)) / (target.std(0) + 1e-6)
-        guesses = (
-            projector(_tokens(F.adaptive_avg_pool2d(x, features.shape[2:])))
-            for projector, x in zip(self.projectors, maps, strict=True)
-        )
+        guesses = (projector(_tokens(x)) for projector, x in zip(self.projectors, maps, strict=True))
         return self.weight * torch.stack([F.mse_loss(guess.float(), target) for guess in guesses]).mean()
 
     def _keep_maps(self, backbone: nn.Module, inputs: tuple[Tensor], maps: Sequence[Tensor]) -> None:
@@ -84,9 +81,13 @@ class FeatureDistillation(nn.Module):
         if kwargs.get("mode") == "loss" and self.training:
             # A ViT classifier reads its class token and never makes the maps, so they take a second pass.
             images, maps = self.seen or (kwargs["inputs"], model.backbone(kwargs["inputs"]))
-            size = [self.patch * side for side in teacher_grid(*images.shape[2:])]
-            pixels = F.interpolate(images, size, mode="bilinear", antialias=True)
-            losses = {**losses, "loss_teacher": self(pixels, maps)}
+            # Resized outside `forward`, which the compiler would otherwise compile anew for each size.
+            grid = teacher_grid(*images.shape[2:])
+            pixels = F.interpolate(
+                images, [self.patch * side for side in grid], mode="bilinear", antialias=True
+            )
+            pooled = [F.adaptive_avg_pool2d(x, grid) for x in maps]
+            losses = {**losses, "loss_teacher": self(pixels, pooled)}
         self.seen = None
         return losses
 

@@ -1,3 +1,4 @@
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +11,13 @@ from real_processes import two_ranks, with_hook
 from tiny_backbones import TINY
 from tiny_classifiers import tiny_backbone
 from tiny_runs import arguments, assert_same_run, history, newest, score, train
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.configure.loading import load_config
 from densevit.configure.writing import write_config
+from densevit.engine.acceleration.workload import Workload, training_loss
+from densevit.engine.compilation import compile_method
 from densevit.engine.hardware.device import send
 from densevit.engine.step import TrainStep
 from densevit.engine.training import teaching
@@ -260,3 +264,25 @@ def test_what_cannot_be_taught_is_refused(upernet, tiny_teacher, options, cause)
 def test_the_flag_asks_for_it_outright(published, server, tiny_teacher, tmp_path):
     assert "projectors" in train(published, tmp_path, "--pretrained", "distil", **SHORT)
     assert server.requests == []
+
+
+def test_a_taught_model_can_be_sent_to_its_trial(upernet, tiny_teacher):
+    _, model, _, batch = taught(upernet)
+    work = Workload(model, training_loss, lambda: [batch], "fp32", True, False)
+    sent = pickle.loads(pickle.dumps(work.copy()))
+    for each in (work, sent):
+        each.run()
+    gradients = [[p.grad for p in each.model.feature_distillation.parameters()] for each in (work, sent)]
+    assert gradients[0][0].any()
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_new_image_sizes_do_not_compile_the_teacher_again(upernet, tiny_teacher):
+    torch.compiler.reset()
+    config, model, *_ = taught(upernet)
+    counter, versions = CompileCounterWithBackend("aot_eager"), []
+    compile_method(model.feature_distillation, "forward", True, dynamic=True, backend=counter, fullgraph=True)
+    for size in ((64, 96), (112, 64), (56, 136), (72, 88), (136, 56), (52, 156)):
+        training_loss(model, task_of(config).random_batch(config, 2, size, labelled=True)).backward()
+        versions.append(counter.frame_count)
+    assert 0 < versions[1] == versions[-1]

@@ -106,7 +106,7 @@ def _channels(model: Any, config: Config) -> list[int]:
     backbone = getattr(model, "backbone", None)
     if backbone is None or not any(parameter.requires_grad for parameter in backbone.parameters()):
         raise UserError("A teacher needs a model.backbone that is not wholly frozen. Use --pretrained PATH.")
-    if isinstance(backbone, Backbone) and getattr(backbone, "in_channels", 3) == 3:
+    if isinstance(backbone, Backbone):
         return list(backbone.out_channels)
     try:
         copy = build_on_meta(config.model.backbone, config.get("default_scope"))
