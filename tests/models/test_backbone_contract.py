@@ -3,7 +3,6 @@
 import copy
 import functools
 import http.server
-import inspect
 import math
 import threading
 
@@ -67,9 +66,9 @@ def relative_error(actual, expected):
 
 
 def test_takes_the_shared_arguments_by_name(family):
-    parameters = inspect.signature(FAMILIES[family]).parameters
-    shared = "arch out_indices frozen_stages norm_eval norm_cfg drop_path_rate with_cp init_cfg"
-    assert set(shared.split()) <= set(parameters)
+    shared = dict(out_indices=(1, 2), frozen_stages=0, norm_eval=True, with_cp=True)
+    model = tiny(family, **shared, norm_cfg=None, drop_path_rate=0.1, init_cfg=None)
+    assert {name: getattr(model, name) for name in shared} == shared
     with pytest.raises(TypeError, match="drop_path_rat"):
         tiny(family, drop_path_rat=0.1)
     with pytest.raises(UserError, match="arch"):

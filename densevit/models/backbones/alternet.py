@@ -117,17 +117,13 @@ class AlterNet(ResidualNetwork):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "resnet50",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: dict | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         layout: Sequence[str] | None = None,
         stem: str = "imagenet",
         window: int = 7,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch)
         layout = sizes.layout() if layout is None else layout
@@ -141,7 +137,7 @@ class AlterNet(ResidualNetwork):
         widths = [sizes.width * 2**stage for stage in range(len(layout))]
         channels = [4 * width if sizes.bottleneck else width for width in widths]
         strides = [STEM_STRIDES[stem] * 2**stage for stage in range(len(layout))]
-        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        super().__init__(arch, channels, strides, **usual)
         norm = partial(norm_layer, norm_cfg)
 
         def attention_block(stage: int, drop_path: float) -> Residual:

@@ -31,7 +31,8 @@ class Backbone(BaseModule):
     """Takes an NCHW batch of any size and returns a tuple of NCHW maps.
 
     A family sets the three tables, implements `forward_stages` and `stage_parts`, initialises its weights
-    in the constructor, and ends the constructor with `self.freeze()`.
+    in the constructor, and ends the constructor with `self.freeze()`. It passes the arguments from
+    `out_indices` on as `**usual`.
 
     Args:
         arch: A name in `archs`, or a dict of that table's fields.
@@ -58,11 +59,11 @@ class Backbone(BaseModule):
         arch: str | Mapping[str, Any],
         channels: Sequence[int],
         strides: Sequence[int],
-        out_indices: Sequence[int],
-        frozen_stages: int,
-        norm_eval: bool,
-        with_cp: bool,
-        init_cfg: Mapping[str, Any] | None,
+        out_indices: Sequence[int] = (0, 1, 2, 3),
+        frozen_stages: int = -1,
+        norm_eval: bool = False,
+        with_cp: bool = False,
+        init_cfg: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(init_cfg)
         stages = len(channels)

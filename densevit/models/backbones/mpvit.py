@@ -195,18 +195,14 @@ class MPViT(Backbone):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "small",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: dict | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         paths: Sequence[int] | None = None,
         embedding: str = "series",
         interaction: str = "concat",
         local_branch: bool = True,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch) if paths is None else replace(self.sizes(arch), paths=paths)
         if len(sizes.paths) != len(sizes.widths) or min(sizes.paths) < 1:
@@ -231,7 +227,7 @@ class MPViT(Backbone):
         ]
         channels = [stage.out_width for stage in stages]
         strides = [4 * 2**index for index in range(len(stages))]
-        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        super().__init__(arch, channels, strides, **usual)
         self.stem, self.stages = stem, nn.ModuleList(stages)
         init_linears(self)
         self.freeze()

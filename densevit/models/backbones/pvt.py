@@ -63,21 +63,15 @@ class PyramidTransformer(Backbone):
     def __init__(
         self,
         arch: str | Mapping[str, Any],
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: Mapping[str, Any] | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         classify: bool = False,
         pad_patches: bool = False,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch)
-        super().__init__(
-            arch, sizes.widths, STRIDES, out_indices, frozen_stages, norm_eval, with_cp, init_cfg
-        )
+        super().__init__(arch, sizes.widths, STRIDES, **usual)
         eps, conv_eps = layer_norm_eps(norm_cfg, 1e-6), layer_norm_eps(norm_cfg, 1e-5)
         overlap = self.position == "overlap"
         self.stages = nn.ModuleList()

@@ -79,24 +79,20 @@ class ResNet(ResidualNetwork):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "r50",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: dict | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         dilated: bool = False,
         frozen_norm: bool = False,
         widths: Sequence[int] | None = None,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch)
         widths = widths or [sizes.width * 2**stage for stage in range(len(sizes.depths))]
         dilations = [1] * (len(widths) - 1) + [2 if dilated else 1]
         channels = [4 * width for width in widths]
         strides = [4 * 2**stage // dilation for stage, dilation in enumerate(dilations)]
-        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        super().__init__(arch, channels, strides, **usual)
         self.frozen_norm = frozen_norm
         convolution: Layer = FoldedConv if frozen_norm else conv
         norm: Layer = nn.Identity if frozen_norm else partial(norm_layer, norm_cfg)
@@ -139,20 +135,10 @@ class FrozenResNet(ResNet):
         dilated: bool = False,
         out_indices: Sequence[int] = (3,),
         frozen_stages: int = 1,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
-        in_channels: int = 3,
+        **usual: Any,
     ) -> None:
-        super().__init__(
-            arch,
-            out_indices,
-            frozen_stages,
-            with_cp=with_cp,
-            init_cfg=init_cfg,
-            dilated=dilated,
-            frozen_norm=True,
-            in_channels=in_channels,
-        )
+        usual |= dict(out_indices=out_indices, frozen_stages=frozen_stages)
+        super().__init__(arch, norm_cfg=None, dilated=dilated, frozen_norm=True, **usual)
 
 
 @MODELS.register_module()
@@ -177,13 +163,6 @@ class SASAResNet(ResNet):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "resnet50",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
-        norm_cfg: dict | None = None,
-        drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         stem: str = "conv",
         attention_stages: Sequence[int] = (0, 1, 2, 3),
         width_multiplier: float = 1.0,
@@ -193,6 +172,7 @@ class SASAResNet(ResNet):
         scaled: bool = False,
         masked: bool = True,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch)
         stages = range(len(sizes.depths))
@@ -202,8 +182,8 @@ class SASAResNet(ResNet):
             raise UserError(f"attention_stages={attention_stages} must be among 0 to {stages[-1]}.")
         unit = 2 * sizes.heads  # each head splits its width between rows and columns
         widths = [max(round(sizes.width * width_multiplier * 2**stage / unit), 1) * unit for stage in stages]
-        usual = (arch, out_indices, frozen_stages, norm_eval, norm_cfg, drop_path_rate, with_cp, init_cfg)
-        super().__init__(*usual, widths=widths, in_channels=in_channels)
+        usual = dict(in_channels=in_channels, dilated=False, frozen_norm=False, **usual)
+        super().__init__(arch, widths=widths, **usual)
 
         if values := STEMS[stem]:
             self.stem.conv1, self.stem.pool = BlockAttention(in_channels, widths[0], values), nn.MaxPool2d(4)

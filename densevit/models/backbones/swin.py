@@ -125,22 +125,18 @@ class SwinTransformer(Backbone):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "tiny",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: Mapping[str, Any] | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         window_size: int = 7,
         absolute_position: bool = False,
         classify: bool = False,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-5)
         widths = [sizes.width * 2**stage for stage in range(len(sizes.depths))]
         strides = [4 * 2**stage for stage in range(len(widths))]
-        super().__init__(arch, widths, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        super().__init__(arch, widths, strides, **usual)
         self.window_size = window_size
         self.stem = PatchEmbedding(in_channels, widths[0], 4, 4, eps, pad=True)
         self.pos_embed = (
