@@ -1,6 +1,8 @@
 """A seeded split of data that came in one piece."""
 
 import hashlib
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,16 @@ def draw(name: str, seed: int = 0) -> float:
     """A number from 0 to 1 that depends on the name alone."""
     digest = hashlib.sha256(f"{seed}/{name}".encode(errors="surrogateescape")).digest()
     return int.from_bytes(digest[:8]) / 2**64
+
+
+def draw_evenly(name: str) -> float:
+    """As `draw`, but names that count up get numbers that are evenly spread, even among a few.
+
+    Each number in the name steps by the golden ratio or a relative of it: a Kronecker sequence.
+    """
+    parts = re.split(r"([0-9]{1,9})", name)
+    steps = (int(number) * (n + math.hypot(n, 2)) / 2 for n, number in enumerate(parts[1::2], 1))
+    return (draw("0".join(parts[::2])) + sum(steps)) % 1
 
 
 def is_in_part(name: str, holdout: Mapping[str, Any] | None) -> bool:

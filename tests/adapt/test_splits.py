@@ -10,6 +10,7 @@ from sources import CLASSIFIER, SEGMENTOR, asked, scene, stems, write, write_sce
 
 from densevit.adapt.checks import check_config
 from densevit.data.discovery.roles import roles_of
+from densevit.data.holdout import draw_evenly
 
 
 @pytest.fixture
@@ -119,6 +120,20 @@ def test_relatives_stay_together_and_adding_images_moves_none(root):
     assert 2 <= len(val) <= 10
     more_train, more_val = add(range(25, 40))
     assert (train - more_train, val - more_val, more_train & more_val) == (set(), set(), set())
+
+
+@pytest.mark.parametrize("name", ["{}_training", "scan 2 of {}", "b/IMG_{:04}", "{}-1024x768"])
+def test_a_fifth_of_a_few_numbered_images_is_held_out(name):
+    for first in range(0, 500, 7):
+        assert 3 <= sum(draw_evenly(name.format(n)) < 0.2 for n in range(first, first + 20)) <= 5
+
+
+@pytest.mark.parametrize("is_scarce", [True, False])
+def test_unlucky_names_leave_enough_on_both_sides(root, is_scarce):
+    names = [name for n in range(1, 200) if (draw_evenly(f"images/{(name := 'x' * n)}") > 0.2) == is_scarce]
+    for seed, name in enumerate(names[:20]):
+        write_scenes(root, [seed], f"images/{name}.png", f"masks/{name}.png")
+    assert len(stems(init(SEGMENTOR, root), "val")) == (2 if is_scarce else 8)
 
 
 def test_links_count_once(root):

@@ -9,7 +9,7 @@ import numpy as np
 
 from densevit.data.cache import inspect_files, once
 from densevit.data.findings import Findings
-from densevit.data.holdout import draw
+from densevit.data.holdout import draw_evenly
 from densevit.data.images import inspect_image
 from densevit.data.sources.likeness import as_thumbnails, find_copies, groupings, origin_of
 from densevit.data.sources.lists import ListReader, read_rows
@@ -141,8 +141,10 @@ def _hold_out(images: list[str], thumbnails: np.ndarray, share: float, findings:
     origins = [*map(origin_of, images)]
     for index in sorted(range(len(images)), key=lambda index: (len(origins[index]), origins[index])):
         if np.isnan(draws[groups[index]]):
-            draws[groups[index]] = draw(origins[index])
+            draws[groups[index]] = draw_evenly(origins[index])
     draws[sizes > len(images) / 2] = 1
-    held = draws < share
-    held[draws.argmin()], held[draws.argmax()] = True, False
-    return {image for image, group in zip(images, groups, strict=True) if held[group]}
+    # Among a few groups, chance may hold out too few images to choose a model by, or too many to train.
+    order = draws.argsort()
+    fewest, most = np.searchsorted(sizes[order].cumsum(), np.array([share / 2, share * 2]) * len(images)) + 1
+    held = set(order[: min(np.clip((draws < share).sum(), fewest, most), len(order) - 1)].tolist())
+    return {image for image, group in zip(images, groups, strict=True) if group in held}
