@@ -105,7 +105,11 @@ def test_stem_follows_its_formula():
 @pytest.mark.parametrize("stem", ["attention", "attention_plain", "attention_conv"])
 def test_every_stem_has_stride_four_and_trains(stem):
     model = densevit.SASAResNet(
-        dict(depths=(1, 1), heads=2), (0, 1), stem=stem, attention_stages=[1], width_multiplier=0.125
+        dict(depths=(1, 1), heads=2),
+        out_indices=(0, 1),
+        stem=stem,
+        attention_stages=[1],
+        width_multiplier=0.125,
     )
     maps = model(torch.randn(2, 3, 21, 30))
     assert [x.shape[1:] for x in maps] == [(32, 6, 8), (64, 3, 4)]
