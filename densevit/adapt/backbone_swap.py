@@ -56,6 +56,11 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
         new["in_channels"] = old["in_channels"]
     changes = [f"Backbone: {old['type']} -> {new['type']}, arch {backbone.arch!r}."]
     if task_of(config).dense:
+        if (stride := backbone.out_strides[0]) & (stride - 1):  # patches of 14 fit no pyramid
+            new["stride"] = 16
+            with MetaInit():
+                backbone = type(backbone)(arch=backbone.arch, stride=16)  # type: ignore[call-arg]
+            changes.append(f"It resizes images by {stride}/16, so that its maps have stride 16.")
         changes += _connect(config, model, new, backbone)
         changes += _adapt_input(config, model, new, backbone)
     elif backbone.takes_one_size:
@@ -131,10 +136,9 @@ def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
     single, rising = len(set(own)) == 1, list(strides) == sorted(set(strides))
     if not single and rising and set(strides) <= set(own):
         return [own.index(stride) for stride in strides]
-    if single and len(strides) <= len(own):
-        halvable = own[0] & (own[0] - 1) == 0
-        if set(strides) == set(own) or (rising and halvable and set(strides) <= {4, 8, 16, 32}):
-            return list(range(len(own) - len(strides), len(own)))
+    reachable = set(strides) == set(own) or (rising and set(strides) <= {4, 8, 16, 32})
+    if single and reachable and len(strides) <= len(own):
+        return list(range(len(own) - len(strides), len(own)))
     repeats = not rising and list(strides) == sorted(strides)
     kind = " (a dilated or single-stride backbone's)" if repeats else ""
     raise Incompatible(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")

@@ -9,7 +9,7 @@ from densevit.configure.parts import as_list
 from densevit.tasks import task_of
 
 WARM_UP = dict(type="LinearLR", start_factor=1e-3, by_epoch=False, begin=0, end=500)
-POSITION_NAMES = ("pos_embed", "cls_token", "relative_bias", "relative_position")
+POSITION_NAMES = ("pos_embed", "cls_token", "register_tokens", "relative_bias", "relative_position")
 
 
 def swap_optimiser(config: Config, backbone: nn.Module) -> list[str]:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from densevit.checkpoints.filling import under
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.renaming import Rule, join_qkv, rename
+from densevit.errors import UserError
 from densevit.layers.positions import resize_table
 
 # To timm's names. transformers' files and its models in memory differ, so it has two sets.
@@ -16,6 +18,7 @@ _TRANSFORMERS: list[Rule] = [
     (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
     (r"^embeddings\.position_embeddings$", "pos_embed"),
     (r"^embeddings\.cls_token$", "cls_token"),
+    (r"^embeddings\.register_tokens$", "register_tokens"),
     (r"^embeddings\.distillation_token$", "dist_token"),
     (r"^(encoder\.layer|layers)\.", "blocks."),
     (r"\.attention\.attention\.([qkv])(uery|ey|alue)\.", r".attn.\1."),
@@ -44,7 +47,7 @@ _TIMM: list[Rule] = [
 ]
 
 
-def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool) -> State:
+def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool, registers: bool) -> State:
     """A square position table of another size is resized to `grid`."""
     own: list[Rule] = [
         (r"^(blocks\.\d+)\.norm1\.", r"\1.attention.norm."),
@@ -55,11 +58,20 @@ def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool) -> S
     if (weight := state.get("patch_embed.projection.weight")) is not None:  # mmseg's has no bias by default
         state = {"patch_embed.projection.bias": weight.new_zeros(len(weight))} | state
     state = join_qkv(rename(state, [*_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own]))
+    if "reg_token" in state:  # timm has added the class token's position to it, and dropped that row
+        state["register_tokens"] = state.pop("reg_token")
+        if "cls_token" in state and "pos_embed" in state:
+            state["pos_embed"] = F.pad(state["pos_embed"], (0, 0, 1, 0))
+    if "register_tokens" in state and not registers:
+        raise UserError(
+            "These weights were learnt with register tokens, which this backbone lacks. "
+            "Choose an arch that ends in _registers, such as dinov2_small_registers."
+        )
     if "dist_token" in state and "cls_token" in state:
         state["cls_token"] = torch.cat([state["cls_token"], state.pop("dist_token")], 1)
     if "pos_embed" in state and state["pos_embed"].ndim == 3:
         extra = state["cls_token"].shape[1] if "cls_token" in state else 0
-        state["pos_embed"] = _resize(state["pos_embed"], extra, grid)
+        state["pos_embed"] = _resize(state["pos_embed"], extra, grid, antialias=registers)
     return state
 
 
@@ -85,9 +97,9 @@ def convert_mixer(state: State) -> State:
     return rename(state, [*_TIMM, *own])
 
 
-def _resize(table: Tensor, extra: int, grid: tuple[int, int]) -> Tensor:
+def _resize(table: Tensor, extra: int, grid: tuple[int, int], antialias: bool) -> Tensor:
     patches = table.shape[1] - extra
     side = math.isqrt(patches)
     if patches == math.prod(grid) or side**2 != patches:
         return table
-    return torch.cat([table[:, :extra], resize_table(table[:, extra:], (side, side), grid)], 1)
+    return torch.cat([table[:, :extra], resize_table(table[:, extra:], (side, side), grid, antialias)], 1)

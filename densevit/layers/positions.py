@@ -18,10 +18,26 @@ def sincos(tokens: Tensor) -> Tensor:
     return join_axes(along(height), along(width))
 
 
-def resize_table(table: Tensor, grid: tuple[int, int], new_grid: tuple[int, int]) -> Tensor:
+def resize_table(
+    table: Tensor, grid: tuple[int, int], new_grid: tuple[int, int], antialias: bool = False
+) -> Tensor:
     """A learned 1 x N x C table for another grid, by bicubic interpolation."""
     planes = table.mT.unflatten(2, grid).to(torch.promote_types(table.dtype, torch.float32))
-    return F.interpolate(planes, new_grid, mode="bicubic", align_corners=False).flatten(2).mT.to(table.dtype)
+    if antialias:  # as products, since torch's own operation does not export
+        down, across = (_cubic_filter(old, new, planes) for old, new in zip(grid, new_grid, strict=True))
+        planes = down @ planes @ across.T
+    else:
+        planes = F.interpolate(planes, new_grid, mode="bicubic", align_corners=False)
+    return planes.flatten(2).mT.to(table.dtype)
+
+
+def _cubic_filter(old: int, new: int, like: Tensor) -> Tensor:
+    """The new x old weights of Keys' cubic with a = -0.5, which widens where it shrinks an axis."""
+    sources, targets = (torch.arange(n, dtype=like.dtype, device=like.device) + 0.5 for n in (old, new))
+    step = old / (targets[-1] + 0.5)
+    d = (sources - step * targets[:, None]).abs() / step.clamp(min=1)
+    weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, 0.5 * (1 - d) * (2 - d).clamp(min=0) ** 2)
+    return weights / weights.sum(1, keepdim=True)
 
 
 def join_axes(rows: Tensor, columns: Tensor) -> Tensor:

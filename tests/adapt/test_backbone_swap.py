@@ -157,7 +157,6 @@ def test_a_mixer_is_built_for_the_configs_images():
         ("mmdet::faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py", "swin_tiny", "dilated strides"),
         ("mmdet::faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco.py", "swin_tiny", "last stage of a ResNet"),
         ("mmdet::detectors/cascade-rcnn_r50-rfp_1x_coco.py", "swin_tiny", "second copy"),
-        ("mmseg::segmenter/segmenter_vit-t_mask_8xb1-160k_ade20k-512x512.py", "vit_huge", r"gives \[14"),
         ("mmdet::ld/ld_r18-gflv1-r101_fpn_1x_coco.py", "vit_base", "teacher"),
         ("mmseg::pidnet/pidnet-s_2xb6-120k_1024x1024-cityscapes.py", "swin_tiny", "sequence of maps"),
         (RETINANET, "mixer_base", "one image size"),
@@ -193,6 +192,12 @@ def run_weightless(config):
         return features
 
 
+def test_patches_of_14_give_a_pyramid():
+    config = load_config(RETINANET)
+    swap_backbone(config, "dinov2_small_registers")
+    assert [x.shape[-1] for x in run_weightless(config)] == [64, 32, 16, 8, 4]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [RETINANET, UPERNET, "mpvit_maskrcnn_coco", "detr_r50_coco", "swin_tiny_imagenet"]
@@ -204,9 +209,7 @@ def test_takes_every_backbone(source):
         try:
             swap_backbone(config, name)
         except UserError as error:
-            assert name == "vit_huge" or (name.startswith("mixer") and task_of(config).name == "detection"), (
-                error
-            )
+            assert name.startswith("mixer") and task_of(config).name == "detection", error
         else:
             with backend.using("plain"):  # local attention's fast path does not run on meta tensors
                 run_weightless(config)

@@ -14,10 +14,12 @@ from densevit.registry import MODELS
 CONFIGS = [
     "deit_small_upernet_ade20k",
     "cpvt_small_upernet_ade20k",
+    "dinov2_small_upernet_ade20k",
     "mixer_base_upernet_ade20k",
     "alternet_resnet50_upernet_ade20k",
     "vit_base_maskrcnn_coco",
     "cpvt_small_maskrcnn_coco",
+    "dinov2_small_maskrcnn_coco",
     "alternet_resnet50_maskrcnn_coco",
     "sasa_resnet50_retinanet_coco",
     "sasa_resnet50_full_retinanet_coco",

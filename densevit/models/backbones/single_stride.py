@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from densevit.errors import UserError
 from densevit.layers.patches import on_tokens, pad_to_at_least, pad_to_multiple
@@ -23,10 +24,11 @@ class SingleStride(Backbone):
         image_size: The input for which weights that depend on it are made: a side, or (height, width).
         output_norm: Gives each output a LayerNorm. Only the last comes with ImageNet weights.
         classify: Keeps the classifier's final LayerNorm, on the last output.
+        stride: Makes a patch of this many pixels, by resizing the image. Pyramids need a power of two.
     """
 
     classifier_options: ClassVar = dict(out_indices=(-1,), classify=True)
-    pads: ClassVar = True  # completes the last patches with zeros, and otherwise drops them
+    pads = True  # completes the last patches with zeros, and otherwise drops them
     blocks: nn.ModuleList
 
     def __init__(
@@ -42,16 +44,21 @@ class SingleStride(Backbone):
         classify: bool,
         eps: float,
         in_channels: int,
+        stride: int | None = None,
     ) -> None:
         sizes = self.sizes(arch)
         if sizes.depth < STAGES:
             raise UserError(f"depth={sizes.depth} must be at least {STAGES}, which gives each stage a block.")
-        channels, strides = [sizes.width] * STAGES, [sizes.patch] * STAGES
+        if stride is not None and stride < 1:
+            raise UserError(f"stride={stride} must be positive.")
+        stride = stride or sizes.patch
+        channels, strides = [sizes.width] * STAGES, [stride] * STAGES
         super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-        self.image_size, self.patch, self.classify = (height, width), sizes.patch, classify
-        spare = sizes.patch - 1 if self.pads else 0
-        self.grid = (max((height + spare) // sizes.patch, 1), max((width + spare) // sizes.patch, 1))
+        self.image_size, self.patch, self.classify = (height, width), stride, classify
+        self.pads = self.pads or stride != sizes.patch
+        spare = stride - 1 if self.pads else 0
+        self.grid = (max((height + spare) // stride, 1), max((width + spare) // stride, 1))
         self.stage_blocks = [
             range(sizes.depth * stage // STAGES, sizes.depth * (stage + 1) // STAGES)
             for stage in range(STAGES)
@@ -78,6 +85,9 @@ class SingleStride(Backbone):
     def embed(self, images: Tensor) -> Tensor:
         pad = pad_to_multiple if self.pads else pad_to_at_least
         pixels = pad(images.permute(0, 2, 3, 1), self.patch).contiguous()
+        if (kernel := self.patch_embed.kernel_size[0]) != self.patch:
+            size = [side // self.patch * kernel for side in pixels.shape[1:3]]
+            pixels = on_tokens(lambda x: F.interpolate(x, size, mode="bilinear"), pixels)
         # Under autocast the residual sum keeps the parameters' precision, with a position table or without.
         return on_tokens(self.patch_embed, pixels).to(self.patch_embed.weight.dtype)
 

@@ -35,9 +35,15 @@ class Sizes:
     patch: int = 16
     mlp_ratio: int = 4
     distillation_token: bool = False
+    registers: int = 0  # tokens with no position, which nothing reads (arXiv 2309.16588)
 
 
 SIZES = {"tiny": Sizes(192, 12, 3), "small": Sizes(384, 12, 6), "base": Sizes(768, 12, 12)}
+DINOV2_SIZES = {
+    "small": Sizes(384, 12, 6, patch=14),
+    "base": Sizes(768, 12, 12, patch=14),
+    "large": Sizes(1024, 24, 16, patch=14),
+}
 
 
 @MODELS.register_module()
@@ -104,6 +110,7 @@ class ViT(SingleStride):
         qkv_bias: bool = True,
         dropout: float = 0.0,
         in_channels: int = 3,
+        stride: int | None = None,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-6)
         super().__init__(
@@ -113,15 +120,17 @@ class ViT(SingleStride):
             norm_eval,
             with_cp,
             init_cfg,
-            image_size or self.default_image_size,
+            image_size or self.default_image_size * (stride or sizes.patch) // sizes.patch,
             self.default_output_norm if output_norm is None else output_norm,
             classify,
             eps,
             in_channels,
+            stride,
         )
         self.pool, self.position = pool, position or self.default_position
         self.pooled_count = 2 if distillation_token or sizes.distillation_token else 1
         self.extra_tokens = self.pooled_count - (pool != "token")
+        self.registers = sizes.registers
         if peg_positions is None:
             peg_positions = (
                 range(min(self.default_pegs, sizes.depth)) if self.position == "conditional" else ()
@@ -141,6 +150,7 @@ class ViT(SingleStride):
             )
 
         self.cls_token = new_table(self.extra_tokens) if self.extra_tokens else None
+        self.register_tokens = new_table(self.registers) if self.registers else None
         rows = self.extra_tokens + self.grid[0] * self.grid[1]
         self.pos_embed = new_table(rows) if self.position == "learned" else None
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
@@ -176,7 +186,7 @@ class ViT(SingleStride):
         if not self.classify:
             return super().pooled(images)
         x, norm = self.last_tokens(images), self.out_norms[str(STAGES - 1)]
-        tokens, patches = x[:, : self.extra_tokens], x[:, self.extra_tokens :]
+        tokens, patches = x[:, : self.extra_tokens], x[:, self.extra_tokens + self.registers :]
         if self.pool == "token":
             return norm(tokens).unbind(1)
         mean = norm(patches).mean(1) if self.pool == "mean" else norm(patches.mean(1))
@@ -194,16 +204,17 @@ class ViT(SingleStride):
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         parts = super().stage_parts()
-        parts[0] += [part for part in (self.cls_token, self.pos_embed, self.dropout) if part is not None]
+        entry = (self.cls_token, self.register_tokens, self.pos_embed, self.dropout)
+        parts[0] += [part for part in entry if part is not None]
         for group, blocks in zip(parts, [[-1], *self.stage_blocks], strict=True):
             group += [self.pegs[str(index)] for index in blocks if str(index) in self.pegs]
         return parts
 
     def convert_weights(self, state: State) -> State:
-        return convert_vit(state, self.grid, norm_after_mean=self.pool == "mean_then_norm")
+        return convert_vit(state, self.grid, self.pool == "mean_then_norm", bool(self.registers))
 
     def _sequence(self, patches: Tensor) -> Tensor:
-        """The extra tokens and then the patches, with their absolute positions."""
+        """The extra tokens, the registers and then the patches, with their absolute positions."""
         tokens: Tensor | None = self.cls_token
         x, grid = patches.flatten(1, 2), (patches.shape[1], patches.shape[2])
         if self.position == "sincos":
@@ -211,17 +222,22 @@ class ViT(SingleStride):
         elif self.pos_embed is not None:
             table = self.pos_embed[:, self.extra_tokens :]
             fits = not backend.is_plain() and grid == self.grid  # an exported model serves any size
-            x = x + (table if fits else resize_table(table, self.grid, grid))
+            # DINOv2's authors antialias the table only in their models with registers.
+            x = x + (table if fits else resize_table(table, self.grid, grid, bool(self.registers)))
             if tokens is not None:
                 tokens = tokens + self.pos_embed[:, : self.extra_tokens]
-        return x if tokens is None else torch.cat([tokens.expand(x.shape[0], -1, -1), x], 1)
+        before = [
+            part.expand(x.shape[0], -1, -1) for part in (tokens, self.register_tokens) if part is not None
+        ]
+        return torch.cat([*before, x], 1) if before else x
 
     def _follow(self, block: int, x: Tensor, grid: Grid) -> Tensor:
         """Applies the PEGs that follow a block. The extra tokens pass by."""
         if str(block) not in self.pegs:
             return x
-        patches = self.pegs[str(block)](x[:, self.extra_tokens :].unflatten(1, grid)).flatten(1, 2)
-        return torch.cat([x[:, : self.extra_tokens], patches], 1)
+        first = self.extra_tokens + self.registers
+        patches = self.pegs[str(block)](x[:, first:].unflatten(1, grid)).flatten(1, 2)
+        return torch.cat([x[:, :first], patches], 1)
 
     def _check(
         self, sizes: Sizes, window: int | None, pegs: Sequence[int], kernel: int, padding: str
@@ -240,10 +256,10 @@ class ViT(SingleStride):
             raise UserError(f"peg_positions={pegs} must be from -1 to {sizes.depth - 1}.")
         if any(side is not None and (side < 1 or side % 2 == 0) for side in (window, kernel)):
             raise UserError(f"window={window} and peg_kernel={kernel} must be odd and positive.")
-        if window is not None and (self.extra_tokens or self.position == "relative"):
+        if window is not None and (self.extra_tokens or self.registers or self.position == "relative"):
             raise UserError(
-                "Local attention has no place for a class or distillation token, nor relative positions. "
-                "Use pool='mean' and another position."
+                "Local attention has no place for a class, distillation or register token, nor for "
+                "relative positions. Use pool='mean' and another position."
             )
 
 
@@ -272,20 +288,21 @@ class CPVT(ViT):
 @MODELS.register_module()
 class DINOv2(ViT):
     """ViT with LayerScale. As in transformers' `Dinov2Backbone`, every output takes the final norm, and
-    pixels beyond the last whole patch are dropped. Its published weights were learnt without labels.
+    pixels beyond the last whole patch are dropped, unless `stride` is set. Its published weights were learnt
+    without labels.
     """
 
     family = "dinov2"
-    archs: ClassVar = {
-        "small": Sizes(384, 12, 6, patch=14),
-        "base": Sizes(768, 12, 12, patch=14),
-        "large": Sizes(1024, 24, 16, patch=14),
+    archs: ClassVar = DINOV2_SIZES | {
+        f"{name}_registers": replace(sizes, registers=4) for name, sizes in DINOV2_SIZES.items()
     }
-    imagenet: ClassVar = {name: Weights(f"hf:facebook/dinov2-{name}") for name in archs}
+    imagenet: ClassVar = {name: Weights(f"hf:facebook/dinov2-{name}") for name in DINOV2_SIZES} | {
+        f"{name}_registers": Weights(f"hf:facebook/dinov2-with-registers-{name}") for name in DINOV2_SIZES
+    }
     default_image_size: ClassVar = 518
     default_output_norm: ClassVar = True
     layer_scale: ClassVar = True
-    pads: ClassVar = False
+    pads = False
 
     def convert_weights(self, state: State) -> State:
         return super().convert_weights(convert_dinov2(state, list(self.out_norms)))

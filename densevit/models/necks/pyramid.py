@@ -55,7 +55,7 @@ def _resampler(width: int, in_stride: int, out_stride: int) -> nn.Module:
     if not doublings.is_integer():
         raise UserError(
             f"A Pyramid halves and doubles, so it cannot turn stride {in_stride} into {out_stride}. "
-            "Choose a backbone whose patch size is a power of two."
+            "Give the backbone a stride that is a power of two, such as stride=16."
         )
     if doublings < 0:
         return nn.MaxPool2d(out_stride // in_stride, ceil_mode=True)

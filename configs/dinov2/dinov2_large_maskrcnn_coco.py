@@ -1,0 +1,9 @@
+_base_ = "dinov2_small_maskrcnn_coco.py"
+
+model = dict(
+    backbone=dict(arch="large"),
+    neck=[
+        dict(type="densevit.Pyramid", in_channels=[1024] * 4),
+        dict(type="FPN", in_channels=[1024] * 4, out_channels=256, num_outs=5),
+    ],
+)
