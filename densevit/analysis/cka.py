@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result
-from densevit.analysis.features import FeatureExtractor, observe
+from densevit.analysis.features import FeatureExtractor, Meter
 
 SMALLEST_BATCH = 4
 
@@ -20,13 +20,13 @@ def cka(model: nn.Module, batches: Iterable[Tensor], other: nn.Module | None = N
     Batches of fewer than four images are left out.
     """
     if other is None:
-        return observe(model, batches, CKA())
+        return CKA().observe(model, batches)
     first, second = FeatureExtractor(model), FeatureExtractor(other)
     meter = CKA(reference := CKA())
     for images in batches:
         first.feed(images, [reference])
         second.feed(images, [meter])
-    return meter.between.result(first.described(), second.described())
+    return meter.result(second.described(), first.described())
 
 
 def hsic(k: Tensor, m: Tensor) -> Tensor:
@@ -38,31 +38,18 @@ def hsic(k: Tensor, m: Tensor) -> Tensor:
     return (traces + totals / ((n - 1) * (n - 2)) - 2 * products / (n - 2)) / (n * (n - 3))
 
 
-class Alignment:
-    """Sums HSIC over batches, and divides only at the end."""
+class CKA(Meter):
+    """Sums HSIC over batches, and divides only at the end.
 
-    def __init__(self) -> None:
-        self.sums: list[Any] = [0, 0, 0]
-
-    def add(self, k: Tensor, m: Tensor) -> None:
-        if k.shape[-1] >= SMALLEST_BATCH:
-            terms = hsic(k, m), hsic(k, k).diagonal(), hsic(m, m).diagonal()
-            self.sums = [total + term for total, term in zip(self.sums, terms, strict=True)]
-
-    def result(self, units: list[Result], columns: list[Result]) -> Result:
-        across, first, second = self.sums
-        if not isinstance(across, Tensor):
-            raise NotApplicable(f"CKA needs a batch of at least {SMALLEST_BATCH} images.")
-        return dict(
-            units=units, columns=columns, matrix=(across / torch.outer(first, second).sqrt()).tolist()
-        )
-
-
-class CKA:
-    """`between` compares with a `reference`: another model's meter, which takes each batch just before."""
+    It compares its units with each other, and with those of a `reference`: another model's meter, which takes
+    each batch just before.
+    """
 
     def __init__(self, reference: Self | None = None) -> None:
-        self.reference, self.alignment, self.between = reference, Alignment(), Alignment()
+        super().__init__()
+        self.reference = reference
+        self.within: Any = 0
+        self.between: Any = 0
 
     def measure(self, maps: Tensor) -> Tensor:
         # An offset changes nothing but the digits that are lost.
@@ -71,12 +58,18 @@ class CKA:
 
     def add(self, values: Sequence[Tensor]) -> None:
         self.latest: Tensor = torch.stack(list(values))
-        self.alignment.add(self.latest, self.latest)
-        if self.reference:
-            self.between.add(self.reference.latest, self.latest)
+        if self.latest.shape[-1] >= SMALLEST_BATCH:
+            self.within += hsic(self.latest, self.latest)
+            if self.reference:
+                self.between += hsic(self.reference.latest, self.latest)
 
-    def result(self, units: list[Result]) -> Result:
-        return self.alignment.result(units, units)
+    def result(self, units: list[Result], rows: list[Result] | None = None) -> Result:
+        """Given `rows`, the reference's units, it is the comparison with those."""
+        if not isinstance(self.within, Tensor):
+            raise NotApplicable(f"CKA needs a batch of at least {SMALLEST_BATCH} images.")
+        other, sums = (self.reference, self.between) if rows and self.reference else (self, self.within)
+        matrix = sums / torch.outer(other.within.diagonal(), self.within.diagonal()).sqrt()
+        return dict(units=rows or units, columns=units, matrix=matrix.tolist())
 
 
 def draw(results: Mapping[str, Result]) -> Figure:

@@ -1,9 +1,10 @@
 """Streams the units' feature maps. Each is reduced as it appears, so none outlives its forward pass."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,35 @@ from densevit.analysis.common import NotApplicable, Result, backbone_of, units_o
 from densevit.layers.units import Unit
 
 
-class Meter(Protocol):
+class Meter(ABC):
+    """Reduces each unit's features. By default it averages measures that have one row for each image."""
+
+    def __init__(self) -> None:
+        self.sums: dict[int, Tensor] = {}
+        self.count = 0
+
+    @abstractmethod
     def measure(self, maps: Tensor) -> Tensor:
         """Something small, from one unit's B x C x H x W features."""
 
     def add(self, values: Sequence[Tensor]) -> None:
         """Takes in one batch's measures, by unit."""
+        for index, rows in enumerate(values):
+            self.sums[index] = rows.double().sum(0) + self.sums.get(index, 0)
+        self.count += len(values[0])
 
+    def means(self) -> list[Any]:
+        return [(total / self.count).tolist() for total in self.sums.values()]
+
+    @abstractmethod
     def result(self, units: list[Result]) -> Result: ...
+
+    def observe(self, model: nn.Module, batches: Iterable[Tensor]) -> Result:
+        """The result over batches of normalised images."""
+        extractor = FeatureExtractor(model)
+        for images in batches:
+            extractor.feed(images, [self])
+        return self.result(extractor.described())
 
 
 class FeatureExtractor:
@@ -59,27 +81,3 @@ class FeatureExtractor:
         if not self.seen:
             raise NotApplicable("There are no images.")
         return [self.seen[unit] for unit in self.units if unit in self.seen]
-
-
-class MeanOverImages:
-    """The part of a meter whose measures have one row for each image."""
-
-    def __init__(self) -> None:
-        self.sums: dict[int, Tensor] = {}
-        self.count = 0
-
-    def add(self, values: Sequence[Tensor]) -> None:
-        for index, rows in enumerate(values):
-            self.sums[index] = rows.double().sum(0) + self.sums.get(index, 0)
-        self.count += len(values[0])
-
-    def means(self) -> list[Any]:
-        return [(total / self.count).tolist() for total in self.sums.values()]
-
-
-def observe(model: nn.Module, batches: Iterable[Tensor], meter: Meter) -> Result:
-    """A meter's result over batches of normalised images."""
-    extractor = FeatureExtractor(model)
-    for images in batches:
-        extractor.feed(images, [meter])
-    return meter.result(extractor.described())

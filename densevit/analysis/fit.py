@@ -36,8 +36,5 @@ def fit_and_error(
 
 
 def draw(results: Mapping[str, Result]) -> Figure:
-    figure, axes = plotting.overlay(xlabel="training loss", ylabel="test error: 100 - score")
-    for result in results.values():
-        axes.plot(result["training_loss"], result["test_error"], "o")
-    plotting.name_lines(axes, results)
-    return figure
+    labels = dict(xlabel="training loss", ylabel="test error: 100 - score")
+    return plotting.overlay(results, "training_loss", "test_error", "o", **labels)

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import NotApplicable, Result
-from densevit.analysis.features import MeanOverImages, observe
+from densevit.analysis.features import Meter
 
 
 def fourier(model: nn.Module, batches: Iterable[Tensor]) -> Result:
     """Each unit's `amplitudes`, at `frequencies` in units of pi, and the last of them, its `level`."""
-    return observe(model, batches, Fourier())
+    return Fourier().observe(model, batches)
 
 
-class Fourier(MeanOverImages):
+class Fourier(Meter):
     def measure(self, maps: Tensor) -> Tensor:
         batch, channels, side, width = maps.shape
         if side != width:

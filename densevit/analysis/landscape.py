@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import product
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -46,8 +45,9 @@ def loss_landscape(
     for i, j in Progress(list(product(range(points), repeat=2)), "landscape point"):
         for weight, origin, first, second in planes:
             weight.copy_(origin).add_(first, alpha=steps[i]).add_(second, alpha=steps[j])
-        losses[i, j] = fmean(_finite_or_nan(loss, model, batch) for batch in batches)
+        losses[i, j] = np.mean([loss(model, batch).item() for batch in batches])
         norms[i, j] = squared_norm(weights.values())
+    losses[np.isinf(losses)] = np.nan  # far from the trained weights, a network may overflow
     if np.isnan(losses).all():
         raise NotApplicable("The model's loss is not finite.")
     surface = losses + weight_decay / 2 * norms
@@ -60,12 +60,6 @@ def direction(weight: Tensor, generator: torch.Generator) -> Tensor:
     noise = torch.randn(weight.shape, generator=generator).to(weight).flatten(1)
     lengths = weight.flatten(1).norm(dim=1, keepdim=True)
     return (noise * lengths / noise.norm(dim=1, keepdim=True)).view(weight.shape)
-
-
-def _finite_or_nan(loss: Loss, model: nn.Module, batch: Any) -> float:
-    """Far from the trained weights, a network may overflow."""
-    value = loss(model, batch).item()
-    return value if np.isfinite(value) else np.nan
 
 
 def draw(results: Mapping[str, Result]) -> Figure:
@@ -81,11 +75,8 @@ def draw(results: Mapping[str, Result]) -> Figure:
         middle = len(steps) // 2
         below.plot(steps, losses[:, middle], ".-", label="along a")
         below.plot(steps, losses[middle], ".-", label="along b")
-        below.set(
-            xlabel="step",
-            ylabel="loss without the penalty",
-            yscale="log" if np.nanmin(losses) > 0 else "linear",
-        )
+        below.set(xlabel="step", ylabel="loss without the penalty")
+        below.set_yscale("log" if np.nanmin(losses) > 0 else "linear")
         below.legend(fontsize="small")
         below.sharey(cuts[0])
     return figure

@@ -1,7 +1,6 @@
 """From a MODEL of the command line to a model with its data."""
 
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from densevit.engine.hardware.device import to_device
 from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
 from densevit.models.build import build_model, building
+from densevit.models.classification.timm_classifier import import_timm
 from densevit.tasks.classification.class_data import find_class_folders
 from densevit.trained import ModelFile, load_trained, open_model
 
@@ -61,21 +61,19 @@ def load_subject(
 ) -> Subject:
     """`options` change the config. `sampling` is `Subject`'s images, batch_size and seed."""
     name, weights = split_model(text)
-    bare = name in catalogue() or name.startswith(TIMM)
-    if bare and not data_root:
-        raise UserError(f"{name} has no config to name its data. Give a folder of images with --data-root.")
-    if not (
-        bare or name == weights or name.endswith(".py") or name in shipped_configs() or Path(name).is_file()
-    ):
-        raise unknown_name("config or backbone", name, [*shipped_configs(), *catalogue()])
-    if bare:
+    if name in catalogue() or name.startswith(TIMM):
+        if not data_root:
+            raise UserError(
+                f"{name} has no config to name its data. Give a folder of images with --data-root."
+            )
         config, file = open_model(RECIPE, weights, data_root=data_root)
         model, test_set, unscored = _bare(name, file, config, options or {})
-    else:
-        config, file = open_model(
-            None if name == weights else name, weights, options, data_root, with_data=True
-        )
+    elif name == weights or name.endswith(".py") or name in shipped_configs() or Path(name).is_file():
+        named = None if name == weights else name
+        config, file = open_model(named, weights, options, data_root, with_data=True)
         (model, test_set), unscored = _configured(file, config), None
+    else:
+        raise unknown_name("config or backbone", name, [*shipped_configs(), *catalogue()])
     model = to_device(model, torch.device(device)).eval()
     return Subject(text, config, weights, model, test_set, unscored, **sampling)
 
@@ -132,16 +130,14 @@ def _classifier(
         load_backbone(model.backbone, file, checkpoint)
         adopt_normalisation(model, file, checkpoint)
         return model, f"The weights hold no classifier for the data's {model.num_classes} classes."
-    if classes and trained.model.num_classes != len(classes):
-        return (
-            trained.model,
-            f"The model has {trained.model.num_classes} classes, and the data {len(classes)}.",
-        )
+    model = trained.model
+    if classes and model.num_classes != len(classes):
+        return model, f"The model has {model.num_classes} classes, and the data {len(classes)}."
     try:
         check_classes(trained.meta, file, classes)
     except UserError as error:
-        return trained.model, str(error)
-    return trained.model, None
+        return model, str(error)
+    return model, None
 
 
 def _use_folder(config: Config) -> str | None:
@@ -155,10 +151,8 @@ def _use_folder(config: Config) -> str | None:
             splits = source.splits
     except UserError as error:
         return f"The images have no class labels that can be used: {str(error).strip().splitlines()[0]}"
-    train, test = (
-        splits["train"][0],
-        next(splits[role][0] for role in ("val", "test", "train") if role in splits),
-    )
+    train = splits["train"][0]
+    test = next(splits[role][0] for role in ("val", "test", "train") if role in splits)
     # A lone split is what gets tested. Unless it is the training one, nothing says what the model has seen.
     is_training = train != test or test.lower().startswith("train")
     config.train_dataloader.dataset.update(common, split=train if is_training else "train")
@@ -174,19 +168,12 @@ def _use_backbone(name: str, config: Config) -> None:
 
 
 def _use_timm(name: str, config: Config) -> None:
-    if find_spec("timm") is None:
-        raise UserError(f"The model {name} comes from timm. Run `pip install timm`.")
-    import timm
-
-    name = name.removeprefix(TIMM)
+    timm, name = import_timm(name), name.removeprefix(TIMM)
     if name not in (known := timm.list_pretrained()):
         raise unknown_name("timm model", name, known)
     own = timm.get_pretrained_cfg(name)
-    del (
-        config.model["backbone"],
-        config.model.data_preprocessor["mean"],
-        config.model.data_preprocessor["std"],
-    )
+    preprocessor = config.model.data_preprocessor
+    del config.model["backbone"], preprocessor["mean"], preprocessor["std"]
     config.model.update(type="densevit.TimmClassifier", name=name, num_classes=own.num_classes)
     config.train_dataloader.dataset.pipeline[1].update(size=own.input_size[-1])
     config.test_dataloader.dataset.pipeline[1].update(

@@ -28,10 +28,17 @@ def noise_robustness(
 
     The noise is added to the normalised images that `score` passes to the model, first or as `inputs`.
     """
+
+    def add_noise(frequency: float, generator: torch.Generator, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        images = args[0] if args else kwargs["inputs"]
+        signs = 2 * torch.randint(2, images.shape, generator=generator).to(images) - 1
+        noisy = images + band_pass(strength * signs, frequency)
+        return ((noisy, *args[1:]), kwargs) if args else (args, dict(kwargs, inputs=noisy))
+
     model = working_copy(model)
     clean, changes = score(model), []
     for frequency in Progress(frequencies, "noise band"):
-        hook = partial(_add_noise, frequency * math.pi, strength, torch.Generator().manual_seed(seed))
+        hook = partial(add_noise, frequency * math.pi, torch.Generator().manual_seed(seed))
         with model.register_forward_pre_hook(hook, with_kwargs=True):
             changes.append(score(model) - clean)
     return dict(clean=clean, frequencies=list(frequencies), changes=changes, strength=strength)
@@ -54,18 +61,6 @@ def band_pass(images: Tensor, frequency: float) -> Tensor:
     return torch.fft.ifft2(torch.fft.fft2(images) * mask).real
 
 
-def _add_noise(
-    frequency: float, strength: float, generator: torch.Generator, model: nn.Module, args: Any, kwargs: Any
-) -> tuple[Any, Any]:
-    images = args[0] if args else kwargs["inputs"]
-    signs = 2 * torch.randint(2, images.shape, generator=generator).to(images) - 1
-    noisy = images + band_pass(strength * signs, frequency)
-    return ((noisy, *args[1:]), kwargs) if args else (args, dict(kwargs, inputs=noisy))
-
-
 def draw(results: Mapping[str, Result]) -> Figure:
-    figure, axes = plotting.overlay(xlabel="frequency of the noise / π", ylabel="change in score, in points")
-    for result in results.values():
-        axes.plot(result["frequencies"], result["changes"], "o-")
-    plotting.name_lines(axes, results)
-    return figure
+    labels = dict(xlabel="frequency of the noise / π", ylabel="change in score, in points")
+    return plotting.overlay(results, "frequencies", "changes", "o-", **labels)

@@ -1,6 +1,6 @@
 """The kinds of plot that the analyses share."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,19 +28,17 @@ def panels(models: Collection[str], rows: int = 1, share_y: bool = False) -> tup
     return figure, grid
 
 
-def overlay(**options: Any) -> tuple[Figure, Any]:
-    """One pair of axes for all models."""
+def overlay(results: Mapping[str, Result], x: str, y: str, style: str, **options: Any) -> Figure:
+    """One pair of axes, with a line for each model through the values under the keys `x` and `y`."""
     figure = Figure((2 * WIDTH, 1.2 * HEIGHT), layout="constrained")
     axes = figure.add_subplot(**options)
     axes.grid(alpha=0.3)
-    return figure, axes
-
-
-def name_lines(axes: Any, models: Iterable[str]) -> None:
-    names = [caption(name, NAME_WIDTH) for name in models]
-    legend = axes.figure.legend(axes.lines, names, loc="outside right upper", frameon=False, fontsize="small")
+    lines = [axes.plot(result[x], result[y], style)[0] for result in results.values()]
+    names = [caption(name, NAME_WIDTH) for name in results]
+    legend = figure.legend(lines, names, loc="outside right upper", frameon=False, fontsize="small")
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return figure
 
 
 def columns(units: Sequence[Result], *keys: str) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Runs the chosen analyses on several models."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from densevit.analysis.trajectory import checkpoints_beside, trajectory
 from densevit.analysis.variance import Variance
 from densevit.console import Progress, printable, say
 
+STAND_IN = "The test images stand in, under the training augmentation."
 METERS: dict[str, Callable[[], Any]] = {"fourier": Fourier, "variance": Variance, "cka": CKA}
 
 
@@ -37,7 +39,7 @@ class Study:
     whole_branches: bool = False
     noise_strength: float = 0.7
     corruptions: Mapping[str, Any] = field(default_factory=dict)
-    results: dict[str, dict[str, Result]] = field(default_factory=dict)
+    results: dict[str, dict[str, Result]] = field(default_factory=lambda: defaultdict(dict))
 
     def run(self, names: Collection[str]) -> None:
         """If it is cut short, `results` holds what was finished."""
@@ -48,7 +50,7 @@ class Study:
                 if not ANALYSES[name].quick:
                     say(f"{name}: {printable(subject.name)}")
                 with self._skipping(subject, name):
-                    self._keep(subject, name, getattr(self, f"_{name}")(subject))
+                    self.results[name][subject.name] = self._analyse(name, subject)
 
     def skipped(self) -> list[str]:
         """The analyses that did not apply to some model."""
@@ -76,12 +78,31 @@ class Study:
                 with self._skipping(subject, name):
                     result = meter.result(extractor.described())
                     if name == "cka" and meter.reference:
-                        against = meter.between.result(passes[0].extractor.described(), result["units"])
+                        against = meter.result(result["units"], passes[0].extractor.described())
                         result["against"] = dict(model=passes[0].subject.name, matrix=against["matrix"])
-                    self._keep(subject, name, result)
+                    self.results[name][subject.name] = result
 
-    def _attention(self, subject: Subject) -> Result:
-        return attention_maps(subject.model, [subject.squares(subject.feature_groups()[0])])
+    def _analyse(self, name: str, subject: Subject) -> Result:
+        model = subject.model
+        match name:
+            case "attention":
+                return attention_maps(model, [subject.squares(subject.feature_groups()[0])])
+            case "fit":
+                return self._fit(subject)
+            case "trajectory":
+                return trajectory(model, checkpoints_beside(subject.weights))
+            case "lesions":
+                return lesions(model, subject.score, self.whole_branches)
+            case "noise":
+                return noise_robustness(model, subject.score, self.noise_strength, seed=subject.seed)
+        batches = subject.training_batches(self.batches)
+        decay = subject.weight_decay if self.weight_decay is None else self.weight_decay
+        if name == "hessian":
+            result = hessian_spectrum(model, subject.loss, Progress(batches, "Hessian batch"), decay)
+        else:
+            result = loss_landscape(model, subject.loss, batches, decay, self.points, subject.seed)
+        problem = subject.training_set[1]
+        return dict(result, note=f"{problem} {STAND_IN}" if problem else "")
 
     def _fit(self, subject: Subject) -> Result:
         batches, corrupted = subject.fitted_batches(), {}
@@ -90,39 +111,7 @@ class Study:
                 raise NotApplicable("The corrupted images have more classes than the model.")
             dataset = Corrupted(pixels, labels, subject.test_set.pipeline)
             corrupted[name] = partial(subject.score, dataset=dataset)
-        return fit_and_error(
-            subject.model,
-            subject.fitted_loss,
-            batches,
-            subject.score,
-            lambda batch: len(batch.samples),
-            corrupted,
-        )
-
-    def _trajectory(self, subject: Subject) -> Result:
-        return trajectory(subject.model, checkpoints_beside(subject.weights))
-
-    def _hessian(self, subject: Subject) -> Result:
-        batches = Progress(subject.training_batches(self.batches), "Hessian batch")
-        result = hessian_spectrum(subject.model, subject.loss, batches, self._decay(subject))
-        return dict(result, note=_stand_in(subject))
-
-    def _landscape(self, subject: Subject) -> Result:
-        batches, decay = subject.training_batches(self.batches), self._decay(subject)
-        result = loss_landscape(subject.model, subject.loss, batches, decay, self.points, subject.seed)
-        return dict(result, note=_stand_in(subject))
-
-    def _lesions(self, subject: Subject) -> Result:
-        return lesions(subject.model, subject.score, self.whole_branches)
-
-    def _noise(self, subject: Subject) -> Result:
-        return noise_robustness(subject.model, subject.score, self.noise_strength, seed=subject.seed)
-
-    def _decay(self, subject: Subject) -> float:
-        return subject.weight_decay if self.weight_decay is None else self.weight_decay
-
-    def _keep(self, subject: Subject, name: str, result: Result) -> None:
-        self.results.setdefault(name, {})[subject.name] = result
+        return fit_and_error(subject.model, subject.fitted_loss, batches, subject.score, len, corrupted)
 
     @contextmanager
     def _skipping(self, subject: Subject, *names: str) -> Iterator[None]:
@@ -130,7 +119,7 @@ class Study:
             yield
         except NotApplicable as reason:
             for name in names:
-                self._keep(subject, name, dict(skipped=str(reason)))
+                self.results[name][subject.name] = dict(skipped=str(reason))
 
 
 class _Pass(NamedTuple):
@@ -141,8 +130,3 @@ class _Pass(NamedTuple):
 
     def files(self) -> list[list[str]]:
         return [[self.subject.test_set.get_data_info(n)["img_path"] for n in group] for group in self.groups]
-
-
-def _stand_in(subject: Subject) -> str:
-    problem = subject.training_set[1]
-    return f"{problem} The test images stand in, under the training augmentation." if problem else ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,9 +27,13 @@ from densevit.models.build import building, scope_of
 from densevit.tasks import task_of
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     samples: list[Any]
     seed: int  # for mixing, and for the boxes that a detector samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
 
 
 @dataclass
@@ -113,7 +117,7 @@ class Subject:
     @torch.no_grad()
     def score(self, model: Any, dataset: Any = None) -> float:
         """Top-1, mIoU or AP, in percent, on the chosen test images or on as many of `dataset`."""
-        self.require_labels()
+        self._require_labels()
         indices = self.chosen if dataset is None else self._choose(dataset)
         dataset, ids = self.test_set if dataset is None else dataset, []
         step = 1 if self.task.varying_sizes(training=False) else self.step  # padding would change the score
@@ -132,14 +136,14 @@ class Subject:
             raise NotApplicable(f"The config's test_evaluator gives no {self.task.metric}.")
         return max(float(found[0]), 0) * self.task.points if found else 0.0  # nothing was detected
 
-    def require_labels(self) -> None:
+    def _require_labels(self) -> None:
         if self.unscored:
             raise NotApplicable(self.unscored)
 
     @cached_property
     def training_set(self) -> tuple[Any, str | None]:
         """Or else the test images under the training augmentation, and why."""
-        self.require_labels()
+        self._require_labels()
         if not self.config.get("train_dataloader"):
             raise NotApplicable("The config has no train_dataloader.")
         try:

@@ -61,11 +61,8 @@ def _parameters(model: nn.Module, source: Source) -> State:
 
 
 def draw(results: Mapping[str, Result]) -> Figure:
-    figure, axes = plotting.overlay(projection="polar")
-    for result in results.values():
-        axes.plot(result["angle"], result["radius"], ".-")
+    figure = plotting.overlay(results, "angle", "radius", ".-", projection="polar")
     widest = max(angle for result in results.values() for angle in result["angle"])
-    axes.set_thetalim(0, math.pi if widest > math.pi / 2 else math.pi / 2)
+    figure.axes[0].set(thetamin=0, thetamax=180 if widest > math.pi / 2 else 90)
     figure.set_layout_engine("constrained", h_pad=0.25)  # the layout overlooks the radii's labels
-    plotting.name_lines(axes, results)
     return figure

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from densevit.analysis import plotting
 from densevit.analysis.common import Result
-from densevit.analysis.features import MeanOverImages, observe
+from densevit.analysis.features import Meter
 
 
 def variance(model: nn.Module, batches: Iterable[Tensor]) -> Result:
     """Each unit's unbiased `variance`, averaged over images and channels. NaN on a 1x1 map."""
-    return observe(model, batches, Variance())
+    return Variance().observe(model, batches)
 
 
-class Variance(MeanOverImages):
+class Variance(Meter):
     def measure(self, maps: Tensor) -> Tensor:
         # Several times as fast as torch.var on channels-last maps.
         squares = (maps - maps.mean((2, 3), keepdim=True)).square_()

@@ -37,16 +37,31 @@ class _NotWeights(UserError):
     """A file that is damaged or of another kind. A new download may mend that."""
 
 
-def locate(source: Source) -> Path:
-    """The local file for a path, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, downloaded if need be."""
-    found = _downloaded(source)
-    return found[0] if found else _existing(source)
+def read_located(source: Source) -> tuple[Path, dict[str, Any]]:
+    """The local file for a path, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, and its content."""
+    name = os.fspath(source)
+    if name.startswith("hf:"):
+        return _from_hugging_face(name)
+    if name.startswith("torchvision://"):
+        from torchvision.models import get_model_weights
+
+        # OpenMMLab's configs mean torchvision's first recipe.
+        name = get_model_weights(name.removeprefix("torchvision://"))["IMAGENET1K_V1"].url
+    if name.startswith("open-mmlab://"):
+        from mmengine.runner.checkpoint import get_external_models
+
+        name = get_external_models()[name.removeprefix("open-mmlab://")]
+    if name.startswith(_WEB):
+        return _from_url(name)
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
+    return path, _load(path)
 
 
 def read_checkpoint(source: Source) -> dict[str, Any]:
     """Everything that a checkpoint holds, on the CPU."""
-    found = _downloaded(source)
-    return found[1] if found else _load(_existing(source))
+    return read_located(source)[1]
 
 
 def mirrored(published: str) -> str:
@@ -67,30 +82,6 @@ def weights_in(checkpoint: Mapping[str, Any]) -> State:
         for key, value in checkpoint.items()
         if isinstance(value, Tensor)
     }
-
-
-def _existing(source: Source) -> Path:
-    path = Path(source).expanduser()
-    if not path.is_file():
-        raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
-    return path
-
-
-def _downloaded(source: Source) -> tuple[Path, dict[str, Any]] | None:
-    """The cached file and its content, unless `source` is a path."""
-    name = os.fspath(source)
-    if name.startswith("hf:"):
-        return _from_hugging_face(name)
-    if name.startswith("torchvision://"):
-        from torchvision.models import get_model_weights
-
-        # OpenMMLab's configs mean torchvision's first recipe.
-        name = get_model_weights(name.removeprefix("torchvision://"))["IMAGENET1K_V1"].url
-    if name.startswith("open-mmlab://"):
-        from mmengine.runner.checkpoint import get_external_models
-
-        name = get_external_models()[name.removeprefix("open-mmlab://")]
-    return _from_url(name) if name.startswith(_WEB) else None
 
 
 def _from_url(url: str) -> tuple[Path, dict[str, Any]]:

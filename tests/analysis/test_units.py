@@ -87,7 +87,7 @@ def twins(family):
         return ViT(TINY["vit"], image_size=32), peer, 32
     sizes = dict(depths=(2, 2), num_heads=(1, 2))
     peer = swin_transformer.SwinTransformer(56, embed_dim=8, **sizes)
-    return OurSwin(dict(width=8, depths=(2, 2), heads=(1, 2)), (1,), classify=True), peer, 56
+    return OurSwin(dict(width=8, depths=(2, 2), heads=(1, 2)), out_indices=(1,), classify=True), peer, 56
 
 
 @pytest.mark.parametrize("family", ["resnet", "vit", "swin"])

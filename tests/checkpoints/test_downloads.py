@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from loopback import serving
 
 import densevit
-from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.checkpoints.reading import read_checkpoint, read_located
 from densevit.errors import UserError
 from densevit.transfer import Gone
 
@@ -126,7 +126,7 @@ def cached_earlier(url, folder, content):
 @pytest.mark.parametrize("content", [PAGE, FILE[:500], pickled(STATE)[:500], b""], ids=range(4))
 def test_a_bad_file_in_the_cache_is_replaced(url, folder, content):
     cached_earlier(url, folder, content)
-    assert locate(url).read_bytes() == FILE
+    assert read_located(url)[0].read_bytes() == FILE
     assert kept(folder) == [FILE]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from densevit.checkpoints.filling import match_state
 from densevit.checkpoints.format import check_classes, check_resumable
-from densevit.checkpoints.reading import locate, read_checkpoint
+from densevit.checkpoints.reading import read_located
 from densevit.checkpoints.statements import stored_config
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan
@@ -42,8 +42,8 @@ class Resumption:
             return None
         folder = WorkFolder(config.work_dir)
         if source != "auto":
-            path = locate(source)
-            found = cls(path, read_checkpoint(path), any(map(path.samefile, folder.checkpoints()[:1])))
+            path, checkpoint = read_located(source)
+            found = cls(path, checkpoint, any(map(path.samefile, folder.checkpoints()[:1])))
         elif newest := folder.read_newest():
             found = cls(*newest, in_place=True)
         else:

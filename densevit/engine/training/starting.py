@@ -13,7 +13,7 @@ from torch import nn
 from densevit.checkpoints.bands import spread_colours
 from densevit.checkpoints.filling import load_start, under, without_indices
 from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
-from densevit.checkpoints.reading import State, locate, mirrored, read_checkpoint, weights_in
+from densevit.checkpoints.reading import State, mirrored, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of
 from densevit.configure.overrides import is_pretrained
 from densevit.console import say, warn
@@ -91,7 +91,7 @@ def _published_is_gone(model: Any) -> bool:
     cause = None
     try:
         if isinstance(backbone, Backbone):
-            locate(mirrored(backbone.published().source))
+            read_checkpoint(mirrored(backbone.published().source))
     except Gone as error:
         cause = error.cause
     if cause := next(filter(None, all_gather_object(cause)), None):

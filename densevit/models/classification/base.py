@@ -28,16 +28,12 @@ class BaseClassifier(BaseModel):
     def __init__(
         self,
         num_classes: int,
-        label_smoothing: float,
-        distillation: Mapping[str, Any] | None,
-        data_preprocessor: Mapping[str, Any] | None,
+        label_smoothing: float = 0.0,
+        distillation: Mapping[str, Any] | None = None,
+        data_preprocessor: Mapping[str, Any] | None = None,
     ) -> None:
-        options = {
-            "type": "densevit.ClassPreprocessor",
-            **(data_preprocessor or {}),
-            "num_classes": num_classes,
-        }
-        super().__init__(MODELS.build(options))
+        options = {"type": "densevit.ClassPreprocessor", **(data_preprocessor or {})}
+        super().__init__(MODELS.build(dict(options, num_classes=num_classes)))
         self.num_classes, self.label_smoothing = num_classes, label_smoothing
         self.distillation = Distillation(**distillation) if distillation else None
 

@@ -23,15 +23,9 @@ class Classifier(BaseClassifier):
     """
 
     def __init__(
-        self,
-        backbone: Mapping[str, Any],
-        num_classes: int = 1000,
-        label_smoothing: float = 0.0,
-        distillation: Mapping[str, Any] | None = None,
-        zero_head: bool = False,
-        data_preprocessor: Mapping[str, Any] | None = None,
+        self, backbone: Mapping[str, Any], num_classes: int = 1000, zero_head: bool = False, **usual: Any
     ) -> None:
-        super().__init__(num_classes, label_smoothing, distillation, data_preprocessor)
+        super().__init__(num_classes, **usual)
         family = MODELS.get(backbone["type"]) if isinstance(backbone["type"], str) else backbone["type"]
         if not (isinstance(family, type) and issubclass(family, Backbone)):
             raise UserError(

@@ -1,6 +1,7 @@
 """Any of timm's classifiers, as a teacher or as a model to compare with."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,27 +14,25 @@ from densevit.models.classification.base import BaseClassifier
 from densevit.registry import MODELS
 
 
+def import_timm(model: str) -> Any:
+    if find_spec("timm") is None:
+        raise UserError(f"The model {model} comes from timm. Run `pip install timm`.")
+    return import_module("timm")
+
+
 @MODELS.register_module()
 class TimmClassifier(BaseClassifier):
     """`name` is timm's, such as "resnet50". It sets the default normalisation, and loads no weights."""
 
     def __init__(
-        self,
-        name: str,
-        num_classes: int = 1000,
-        label_smoothing: float = 0.0,
-        distillation: Mapping[str, Any] | None = None,
-        data_preprocessor: Mapping[str, Any] | None = None,
+        self, name: str, num_classes: int = 1000, data_preprocessor: Mapping | None = None, **usual: Any
     ) -> None:
-        if find_spec("timm") is None:
-            raise UserError(f"The model {name} comes from timm. Run `pip install timm`.")
-        import timm
-
+        timm = import_timm(name)
         if not timm.is_model(name):
             raise unknown_name("timm model", name, timm.list_models())
         network = timm.create_model(name, num_classes=num_classes)
-        usual = {key: [255 * value for value in network.pretrained_cfg[key]] for key in ("mean", "std")}
-        super().__init__(num_classes, label_smoothing, distillation, {**usual, **(data_preprocessor or {})})
+        own = {key: [255 * value for value in network.pretrained_cfg[key]] for key in ("mean", "std")}
+        super().__init__(num_classes, data_preprocessor={**own, **(data_preprocessor or {})}, **usual)
         self.backbone = network
 
     def head_logits(self, images: Tensor) -> list[Tensor]:
