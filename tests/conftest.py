@@ -1,3 +1,4 @@
+import gc
 import os
 import time
 from pathlib import Path
@@ -45,6 +46,25 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' imports make a million objects that never become garbage, so none is searched for."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Likewise for later imports. The hosts run a full collection for every data set that they build."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

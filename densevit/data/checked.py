@@ -1,12 +1,14 @@
 """The base of data sets that check their files before they give a sample."""
 
 import os
+import pickle
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from mmengine.dataset import BaseDataset
 
 from densevit.data.cache import inspect_files
@@ -166,3 +168,9 @@ class CheckedDataset(BaseDataset):
         del self.surveyed
         survey.findings.raise_faults()
         return list(survey.samples)
+
+    def _serialize_data(self) -> tuple[np.ndarray, np.ndarray]:
+        """As mmengine's, whose full garbage collection frees nothing here and takes a third of a second."""
+        rows = [np.frombuffer(pickle.dumps(sample), np.uint8) for sample in self.data_list]
+        self.data_list.clear()
+        return np.concatenate(rows), np.cumsum([len(row) for row in rows], dtype=np.int64)
