@@ -152,7 +152,7 @@ class SegDataset(CheckedDataset):
             survey.findings.notes = {
                 key: items for key, items in survey.findings.notes.items() if BOXED not in key
             }
-        in_order = self.source.format == "labelme"
+        in_order = self.source.format in ("labelme", "cvat")
         drawings = [
             Drawing(entry.packed, width, height, labels, in_order) for entry, _, width, height in located
         ]

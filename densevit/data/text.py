@@ -1,8 +1,11 @@
 """Users' lists and names."""
 
+import csv
 import json
 import os
+import re
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import yaml
 from densevit.errors import UserError
 
 MAX_BYTES = 4 * 2**30
+TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)  # how a spreadsheet's last row may begin
 
 
 def composed(name: str) -> str:
@@ -36,6 +40,21 @@ def read_text(path: str | Path) -> str:
 def read_lines(path: str | Path) -> list[str]:
     """Every line, stripped. Empty ones stay, so that a message can give a line's number."""
     return [line.strip() for line in read_text(path).split("\n")]
+
+
+def read_table(lines: list[str], is_header: Callable[[str], Any]) -> tuple[list[str], list[dict[str, str]]]:
+    """The titles, in lower case, and each row by them. A spreadsheet may have put lines above the header."""
+    lines = [line for line in lines if line.strip(",;\t")]
+    start = next((number for number, line in enumerate(lines[:20]) if is_header(line)), None)
+    if start is None:
+        return [], []
+    header, *rows = csv.reader(
+        lines[start:], delimiter=max(",;\t", key=lines[start].count), skipinitialspace=True
+    )
+    titles = [title.strip("# ").lower().replace(" ", "_") for title in header]
+    if odd := next((row for row in rows if any(row[len(titles) :])), None):
+        raise ValueError(f"the row {','.join(odd)[:200]!r} has more cells than the header")
+    return titles, [dict(zip(titles, map(str.strip, row), strict=False)) for row in rows if row != header]
 
 
 def read_yaml(path: str | Path) -> Any:

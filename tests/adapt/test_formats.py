@@ -105,6 +105,24 @@ def via_table(root, shaped):
     write(text.getvalue(), root / "regions.csv")
 
 
+def cvat(root, shaped):
+    text = "<annotations><version>1.1</version>"
+    for seed in SEEDS:
+        text += (
+            f'<image name="{seed}.png" subset="default" width="{WIDTH}" height="{HEIGHT}"><tag label="day"/>'
+        )
+        for name, (x, y, w, h) in scene(seed)[2].items():
+            if not shaped:
+                text += f'<box label="{name}" xtl="{x}" ytl="{y}" xbr="{x + w}" ybr="{y + h}" group_id="1"/>'
+                continue
+            # The upper half is brushed, with a blank column to its left, and the lower half outlined.
+            points = ";".join(f"{a},{b}" for a, b in corners(x, y + 5, w, h - 5))
+            text += f'<mask label="{name}" rle="{", ".join([f"1, {w}"] * 5)}" left="{x - 1}" top="{y}" '
+            text += f'width="{w + 1}" group_id="1"/><polygon label="{name}" points="{points}" group_id="1"/>'
+        text += '<points label="red" points="1,1"/></image>'
+    write(text + "</annotations>", root / "annotations.xml")
+
+
 def predictions(root, shaped):
     found = []
     for seed in SEEDS:
@@ -131,7 +149,7 @@ def written(root, form, shaped):
     return root
 
 
-FORMATS = [yolo, voc, labelme, via, via_table, predictions]
+FORMATS = [yolo, voc, labelme, via, via_table, cvat, predictions]
 
 
 @pytest.mark.parametrize("shaped", [False, True], ids=["boxes", "polygons"])
@@ -157,6 +175,68 @@ def test_polygons_train_a_segmentor(root, form):
     maps = label_maps(config)
     for seed in SEEDS:
         np.testing.assert_array_equal(values[maps[seed]], scene(seed)[1])
+
+
+def box_table(header, row):
+    """`row` is a format with the fields of a block."""
+
+    def form(root, shaped):
+        rows = [
+            row.format(seed=seed, name=name, x=x, y=y, w=w, h=h, r=x + w, b=y + h, cx=x + w / 2, cy=y + h / 2)
+            for seed in SEEDS
+            for name, (x, y, w, h) in scene(seed)[2].items()
+        ]
+        write("\n".join([header, *rows]), root / "boxes.csv")
+
+    return form
+
+
+TENSORFLOW = "filename,width,height,class,xmin,ymin,xmax,ymax", "{seed}.png,80,64,{name},{x},{y},{r},{b}"
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        TENSORFLOW,
+        ("", "/far/images/{seed}.png,{x},{y},{r},{b},{name}"),
+        ("label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name", "{name},{x},{y},{w},{h},{seed}.png"),
+        ("image_id,class_id,class_name,x_center,y_center,w,h", "{seed},{x},{name},{cx},{cy},{w},{h}"),
+        ("Our boxes;;\n\nImage;Label;X1;X2;Y1;Y2;", "{seed}.png;{name};{x},0;{r},0;{y},0;{b},0;"),
+    ],
+)
+def test_tables_of_boxes(root, header, row):
+    test_a_detector_gets_the_blocks(root, box_table(header, row), False)
+
+
+def test_a_column_that_could_be_the_class_is_asked_about(root):
+    form = box_table("file,paint,x1,y1,x2,y2", "{seed}.png,{name},{x},{y},{r},{b}")
+    configs = asked(DETECTOR, written(root, form, False))[1]
+    assert [config.metainfo.classes for config in configs] == [["blue", "red"], ["object"]]
+
+
+def test_sizes_are_not_taken_for_corners(root):
+    with pytest.raises(SystemExit, match="end before they begin"):
+        init(DETECTOR, written(root, box_table("", "{seed}.png,{x},{y},{w},{h},{name}"), False))
+
+
+def test_a_table_gives_way_to_the_labels_that_it_was_made_from(root):
+    voc(written(root, box_table(*TENSORFLOW), False), False)
+    assert init(DETECTOR, root).source.format == "voc"
+
+
+def test_cvats_tracks_and_layers(root):
+    for seed in SEEDS:
+        save(scene(seed)[0], root / f"images/frame_{seed:06}.PNG")
+    text = f"<annotations><meta><task><original_size><width>{WIDTH}</width><height>{HEIGHT}</height>"
+    text += "</original_size></task></meta>"
+    for name, side, layer in (("over", 20, 1), ("under", 10, 0), ("gone", 30, 2)):
+        shape = f'points="0,0;{side},0;{side},{side};0,{side}" z_order="{layer}" outside="{layer // 2}"'
+        shapes = "".join(f'<polygon frame="{seed}" {shape}/>' for seed in SEEDS)
+        text += f'<track label="{name}">{shapes}</track>'
+    write(text + "</annotations>", root / "annotations.xml")
+    config = init(SEGMENTOR, root)
+    assert config.metainfo.classes == ["background", "over", "under"]
+    assert np.bincount(label_maps(config)[3].ravel()).tolist() == [WIDTH * HEIGHT - 400, 400]
 
 
 def test_boxes_do_not_train_a_segmentor(root):

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from densevit.data.masks import code_of, colour_code
 from densevit.data.sources.patterns import files_in
-from densevit.data.text import composed, read_json, read_lines
+from densevit.data.text import TOTAL, composed, read_json, read_lines
 from densevit.errors import UserError
 
 # In order of preference: CVAT, Roboflow, labelme, then what people write themselves, then `densevit predict`.
@@ -29,7 +29,6 @@ _FILES = (
 _NAME_COLUMNS = ("name", "class name", "class names", "label name", "class", "label", "category")
 _NAME_COLUMNS += ("names", "classes", "labels", "category name", "categories")  # type: ignore[assignment]
 _VALUE_COLUMNS = ("pixel value", "value", "id", "class id", "label id", "index", "idx", "color", "colour")
-_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
 _RGB = r"[(\[]?(?P<r>\d+)[,\s]+(?P<g>\d+)[,\s]+(?P<b>\d+)[)\]]?"
 _LINE_FORMS = (
     rf"(?P<name>.+?) *[\s,:;=] *{_RGB} *(:.*)?",
@@ -194,7 +193,7 @@ def _from_table(path: Path, lines: list[str]) -> ClassList | None:
         for row in csv.reader(lines[1 - start :], delimiter=delimiter, skipinitialspace=True)
     ]
     rows = [row for row in rows if [*map(_title, row)] != header]
-    if rows and _TOTAL.fullmatch(next(filter(None, rows[-1]), "")):
+    if rows and TOTAL.fullmatch(next(filter(None, rows[-1]), "")):
         rows.pop()
 
     def column(*titles: str) -> list[str] | None:

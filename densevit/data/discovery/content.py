@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -12,7 +12,8 @@ import numpy as np
 
 from densevit.data.cache import once
 from densevit.data.coco_file import NotCocoError
-from densevit.data.formats import UNREADABLE, read_set
+from densevit.data.formats import SUFFIXES, UNREADABLE, read_set
+from densevit.data.formats.table import is_box_table, other_columns
 from densevit.data.formats.via import SHAPE_COLUMN, read_regions, text_of
 from densevit.data.images import open_image
 from densevit.data.masks import COLOUR, find_runs, read_codes
@@ -109,9 +110,13 @@ def format_of_one(path: str) -> str | None:
 def format_of_set(path: str) -> str | None:
     """The format of a file that labels many images. Raises `UserError` for JSON that is broken."""
     head = head_of(path)
+    if suffix_of(path) == ".xml":
+        return "cvat" if re.search(rb"<annotations>\s*<(version|meta|image)\b", head) else None
     if SHAPE_COLUMN.search(head.decode("latin-1")) or b'"regions"' in head or b'"_via_' in head:
         with suppress(KeyError, TypeError, AttributeError):
             return "via" if suffix_of(path) == ".csv" or read_regions(path) else None
+    if suffix_of(path) in SUFFIXES["table"] and is_box_table(head.decode("utf-8-sig", "replace")):
+        return "table"
     if suffix_of(path) != ".json":
         return None
     if b'"category_name"' in head and b'"score"' in head and head.lstrip().startswith(b"["):
@@ -122,11 +127,17 @@ def format_of_set(path: str) -> str | None:
     return None
 
 
-def via_attributes(paths: list[str]) -> list[str]:
-    """Those that more than a few regions have a value for."""
-    regions = []
+def class_attributes(paths: list[str], format: str) -> dict[str, int]:
+    """VIA's attributes or a table's columns that are seldom empty, and how many values each has."""
+    objects: list[dict] = []
     for path in paths:
         with suppress(*UNREADABLE):
-            regions += [attributes for own in read_regions(path).values() for _, attributes in own]
-    counts = Counter(key for attributes in regions for key, value in attributes.items() if text_of(value))
-    return [key for key, count in counts.items() if count > len(regions) / 10]
+            objects += (
+                other_columns(path)
+                if format == "table"
+                else [attributes for own in read_regions(path).values() for _, attributes in own]
+            )
+    values = defaultdict(list)
+    for key, value in (item for attributes in objects for item in attributes.items()):
+        values[key] += filter(None, [text_of(value)])
+    return {key: len(set(own)) for key, own in values.items() if len(own) > len(objects) / 10}

@@ -27,7 +27,7 @@ _UNREAD = {
     (".mp4", ".avi", ".mov", ".mkv"): "are videos. Save their frames, as with `ffmpeg -i VIDEO %06d.jpg`.",
     (".ppm", ".pgm", ".jp2", ".jxl", ".exr"): "are pictures of a kind that is not read. Convert them to PNG.",
     (".geojson", ".shp"): "are map layers. Burn them into masks, such as with `gdal_rasterize`.",
-    (".csv",): "are tables. Of tables of objects, only VIA's are read: write others as a COCO file.",
+    (".csv",): "are tables. One of boxes needs the columns filename, class, xmin, ymin, xmax and ymax.",
     (".parquet", ".arrow", ".tfrecord", ".record"): "are packed tables. Export the data set as COCO or YOLO.",
 }
 

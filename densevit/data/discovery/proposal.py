@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from densevit.data.discovery.content import are_alike, format_of_one, format_of_set, via_attributes
+from densevit.data.discovery.content import are_alike, class_attributes, format_of_one, format_of_set
 from densevit.data.discovery.inventory import by_kind, counted, lfs_pointers, unreadable_kinds
 from densevit.data.discovery.links import find_links, find_named_links, is_preview
 from densevit.data.discovery.questions import Question
@@ -23,12 +23,13 @@ from densevit.data.sources.samples import pair_source
 from densevit.data.sources.source import Source
 from densevit.errors import UserError, unknown_name
 
+_MOST_CLASSES = 2000
 MIN_SCORE = 0.3  # what `densevit predict` draws
 _CLASS_ATTRIBUTE = re.compile(
     r"(object|region)?[-_ ]?(class|label|name|type|category)(e?s|[-_ ]?(id|name))?", re.IGNORECASE
 )
-_HELP = """densevit reads masks, COCO, YOLO, Pascal VOC, labelme and VIA. If the labels are among
-these files, say where with --images 'photos/{id}.jpg' --labels 'truth/{id}_mask.png'."""
+_HELP = """densevit reads masks, COCO, YOLO, Pascal VOC, labelme, VIA, CVAT and tables of boxes. If the labels
+are among these files, say where with --images 'photos/{id}.jpg' --labels 'truth/{id}_mask.png'."""
 
 
 class Stated(NamedTuple):
@@ -42,7 +43,7 @@ class Stated(NamedTuple):
 
 def propose(root: str, stated: Stated, dense: bool, remarks: list[str]) -> Source:
     """For a segmentor (`dense`) or a detector. Its splits are as published: see `settle_splits`."""
-    format, _, attribute = (stated.format or "").partition(":")
+    format, is_stated, attribute = (stated.format or "").partition(":")
     if format and format not in SUFFIXES:
         raise unknown_name("--format", format, SUFFIXES)
     images, labels = ([_as_pattern(root, text) for text in side] for side in (stated.images, stated.labels))
@@ -56,8 +57,9 @@ def propose(root: str, stated: Stated, dense: bool, remarks: list[str]) -> Sourc
         source = Source(format or _format_of(root, labels), images, labels)
     else:
         source = _discover(root, images, labels, format, dense)
-    if source.format == "via":
-        source = replace(source, attribute=attribute or _via_attribute(root, source))
+    if source.format in ("via", "table"):
+        attribute = attribute.lower().replace(" ", "_") if source.format == "table" else attribute
+        source = replace(source, attribute=attribute if is_stated else _class_attribute(root, source))
     source = replace(source, min_score=MIN_SCORE) if source.format == "results" else source
     samples = pair_source(root, source).samples
     if not any(sample.label for sample in samples):
@@ -185,11 +187,18 @@ def _describe(root: str, reading: Reading) -> str:
     )
 
 
-def _via_attribute(root: str, source: Source) -> str:
+def _class_attribute(root: str, source: Source) -> str:
     files = [os.path.join(root, name) for pattern in source.labels for name in Pattern(pattern).find(root)]
-    found = via_attributes(files)
-    likely = [*filter(_CLASS_ATTRIBUTE.fullmatch, found)] or found
-    if len(likely) > 1:
-        options = [(f"The class is the attribute {name!r}:", dict(format=f"via:{name}")) for name in found]
-        raise Question("VIA's regions have several attributes.", options)
-    return likely[0] if likely else ""
+    counts = class_attributes(files, source.format)
+    likely = [*filter(_CLASS_ATTRIBUTE.fullmatch, counts)]
+    if named := [key for key in likely if f"{key.removesuffix('_name')}_id" in likely]:
+        likely = [key for key in named if not key.endswith("_id")]
+    if len(likely) == 1 or (source.format == "via" and len(counts) == 1):
+        return (likely or [*counts])[0]
+    if source.format == "table":  # its other columns may be anything
+        counts = {key: count for key, count in counts.items() if key in likely or 1 < count <= _MOST_CLASSES}
+    if not counts:
+        return ""
+    options = [(f"The class is {key!r}:", dict(format=f"{source.format}:{key}")) for key in counts]
+    options += [] if likely else [("All objects are of one class:", dict(format=f"{source.format}:"))]
+    raise Question("It is unclear what holds the objects' classes.", options)

@@ -155,6 +155,8 @@ def choose(root: str, readings: list[Reading], dense: bool) -> list[Reading]:
             return (one.format == "masks") == dense and len(one.pairs) >= len(other.pairs) / 2
         if not one.covers(other):
             return False
+        if (one.format == "table") != (other.format == "table"):  # scripts make tables from other labels
+            return other.format == "table"
         if one.format != "masks":  # a file for all images, beside one for each split
             return one.format == other.format and {"train", "val"} <= one.roles and other.roles == {""}
         if rank(one) != rank(other):

@@ -53,7 +53,7 @@ def find_set_links(root: str, files: list[str], obstacles: list[str]) -> list[Li
 def _find_sets(root: str, files: list[str], obstacles: list[str]) -> Iterator[tuple[str, str]]:
     groups = defaultdict(list)
     for path in files:
-        if suffix_of(path) in (".json", ".csv"):
+        if suffix_of(path) in (".json", ".csv", ".tsv", ".xml"):
             groups[path.rpartition("/")[0]].append(path)
     stems = {os.path.splitext(path)[0] for path in files if suffix_of(path) in IMAGE_SUFFIXES}
     for paths in groups.values():
@@ -68,7 +68,9 @@ def _find_sets(root: str, files: list[str], obstacles: list[str]) -> Iterator[tu
         found = {}
         for path in paths:
             try:
-                found[path] = format_of_set(os.path.join(root, path))
+                if format := format_of_set(os.path.join(root, path)):
+                    read_set(os.path.join(root, path), Source(format))
+                found[path] = format
             except UserError as error:
                 if roles_of([path]) and words[path] <= {
                     "instances",

@@ -73,11 +73,11 @@ def find_lists(root: str, source: Source, samples: list[Sample], stated: str | N
     reader = cache(lambda: ListReader(samples))
     families: dict[str, dict[str, tuple[str, frozenset[int]]]] = defaultdict(dict)
     for path in Pattern(stated).find(root) if stated else files_in(root):
-        if suffix_of(path) not in _LIST_SUFFIXES or path in labels:
+        if suffix_of(path) not in _LIST_SUFFIXES or (path in labels and source.format != "table"):
             continue
         name = os.path.basename(path)
-        word = _LIST_WORD.search(name)
-        if not (stated or word or _TABLE.search(name)):
+        word = None if path in labels else _LIST_WORD.search(name)  # a table may have a column of splits
+        if not (stated or word or path in labels or _TABLE.search(name)):
             continue
         try:
             table = read_rows(Path(root, path))

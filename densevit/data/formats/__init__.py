@@ -9,9 +9,11 @@ from densevit.data.cache import once, stamp
 from densevit.data.coco_file import MALFORMED, CocoFile, cached, clean, read_coco, reason
 from densevit.data.findings import Findings
 from densevit.data.formats.common import Labelled, Size, as_coco
+from densevit.data.formats.cvat import read_cvat
 from densevit.data.formats.instances import read_instances
 from densevit.data.formats.labelme import read_labelme
 from densevit.data.formats.results import read_results
+from densevit.data.formats.table import read_boxes
 from densevit.data.formats.via import read_via
 from densevit.data.formats.voc import read_voc
 from densevit.data.formats.yolo import read_yolo
@@ -27,11 +29,16 @@ SUFFIXES: dict[str, Collection[str]] = dict(
     labelme={".json"},
     coco={".json"},
     via={".json", ".csv"},
+    cvat={".xml"},
+    table={".csv", ".tsv"},
     results={".json"},
 )
 UNREADABLE = (*MALFORMED, IndexError, OSError, ParseError, csv.Error, UserError)
 _READERS: dict[str, Callable[[str, Size, Source], Labelled]] = dict(
     yolo=read_yolo, voc=read_voc, labelme=read_labelme, instances=read_instances
+)
+_SET_READERS: dict[str, Callable[[str, Source], dict[str, Labelled]]] = dict(
+    via=read_via, cvat=read_cvat, table=read_boxes, results=read_results
 )
 
 
@@ -42,12 +49,12 @@ def read_set(path: str, source: Source) -> CocoFile:
 
     def read() -> tuple:
         try:
-            images = (read_via if source.format == "via" else read_results)(path, source)
+            images = _SET_READERS[source.format](path, source)
         except UserError:
             raise
         except UNREADABLE as error:
             raise UserError(
-                f"{path} is not in the format {source.format!r}: {reason(error)}. Export it again."
+                f"{path} is not in the format {source.format!r}: {reason(error)}. Mend or export it again."
             ) from error
         return clean(as_coco(list(images.items())), Findings())
 

@@ -54,6 +54,19 @@ def painted(name: str, inside: np.ndarray) -> Object:
     return dict(name=name, bbox=rle.toBbox(encoded).tolist(), segmentation=mask)
 
 
+def joined(parts: Sequence[Object], size: Size) -> Object:
+    """One object from several with masks."""
+    if len(parts) == 1:
+        return parts[0]
+    masks = [part["segmentation"] for part in parts]
+    polygons = [polygon for mask in masks if isinstance(mask, list) for polygon in mask]
+    if not (encoded := [mask for mask in masks if isinstance(mask, dict)]):
+        return outlined(parts[0]["name"], polygons)
+    if polygons := [polygon for polygon in polygons if len(polygon) >= 6]:
+        encoded += rle.frPyObjects(polygons, size[1], size[0])
+    return painted(parts[0]["name"], rle.decode(rle.merge(encoded)) > 0)
+
+
 def turned(points: Any, centre: Sequence[float], radians: float) -> np.ndarray:
     """`points` are from the centre. A positive angle turns clockwise on the screen."""
     cos, sin = np.cos(radians), np.sin(radians)

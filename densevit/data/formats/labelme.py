@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pycocotools import mask as rle
 
-from densevit.data.formats.common import Labelled, Object, Size, ellipse, outlined, painted, rectangle
+from densevit.data.formats.common import Labelled, Object, Size, ellipse, joined, outlined, painted, rectangle
 from densevit.data.sources.source import Source
 from densevit.data.text import read_json
 
@@ -41,10 +40,7 @@ def _object(name: str, shapes: list[dict[str, Any]], size: Size) -> Object:
     for shape in (shape for shape in shapes if shape.get("shape_type") == "mask"):
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L").point(bool, "1")
         canvas.paste(1, (int(shape["points"][0][0]), int(shape["points"][0][1])), patch)
-    inside = np.asarray(canvas.convert("L")) > 0
-    if polygons := [part for part in found["segmentation"] if len(part) >= 6]:
-        inside |= rle.decode(rle.merge(rle.frPyObjects(polygons, size[1], size[0]))) > 0
-    return painted(name, inside)
+    return joined([found, painted(name, np.asarray(canvas.convert("L")) > 0)], size)
 
 
 def _outline(kind: str, points: np.ndarray) -> Any:

@@ -1,13 +1,12 @@
 """The VGG Image Annotator's JSON, project and CSV files, of versions 1 and 2."""
 
-import csv
 import json
 import re
 from typing import Any
 
 from densevit.data.formats.common import IGNORED, UNNAMED, Labelled, Object, box, ellipse, outlined
 from densevit.data.sources.source import Source
-from densevit.data.text import read_json, read_lines
+from densevit.data.text import read_json, read_lines, read_table
 
 SHAPE_COLUMN = re.compile("shape[_ ]attributes", re.IGNORECASE)
 Region = tuple[dict[str, Any], dict[str, Any]]  # its shape and its attributes
@@ -29,16 +28,11 @@ def read_regions(path: str) -> dict[str, list[Region]]:
 
 
 def _read_table(path: str) -> dict[str, list[Region]]:
-    lines = [line for line in read_lines(path) if line.strip(",;\t")]
-    start = next((number for number, line in enumerate(lines) if SHAPE_COLUMN.search(line)), None)
-    if start is None:
+    titles, rows = read_table(read_lines(path), SHAPE_COLUMN.search)
+    if not titles:
         raise ValueError("it has no column region_shape_attributes")
-    header, *rows = csv.reader(
-        lines[start:], delimiter=max(",;\t", key=lines[start].count), skipinitialspace=True
-    )
-    titles = [title.strip("# ").lower().replace(" ", "_") for title in header]
     images: dict[str, list[Region]] = {}
-    for row in (dict(zip(titles, map(str.strip, cells), strict=False)) for cells in rows):
+    for row in rows:
         if text := row.get("region_shape_attributes"):  # an image without regions has {}
             shape, attributes = json.loads(text), json.loads(row.get("region_attributes") or "{}")
             images.setdefault(row["filename"], []).extend([(shape, attributes)] if shape else [])

@@ -18,6 +18,7 @@ from densevit.data.sources.patterns import Pattern
 from densevit.data.sources.source import SET_FORMATS, Source
 
 UNLABELLED = "Images without labels"
+_SUFFIXES = tuple(IMAGE_SUFFIXES)
 
 
 class Sample(NamedTuple):
@@ -108,12 +109,18 @@ def _add_sets(root: str, source: Source, labels: list[str], images: list[str], p
 
 
 class ImageFinder:
-    """Tools write the path of their own machine, or a URL: its end is the path in the export."""
+    """Tools write the path of their own machine, or a URL: its end is the path in the export.
+
+    Some leave out the suffix.
+    """
 
     def __init__(self, images: Iterable[str]) -> None:
         self.by_name = defaultdict(list)
         for image in images:
-            self.by_name[normal(image.rpartition("/")[2]).casefold()].append(image)
+            name = normal(image.rpartition("/")[2]).casefold()
+            self.by_name[name].append(image)
+            if not (stem := name.rpartition(".")[0]).endswith(_SUFFIXES):  # a.jpg.png is not a.jpg
+                self.by_name[stem].append(image)
         self.by_ending: dict[str, dict[str, list[str]]] = {}
 
     def nearest(self, listed: str) -> list[str]:
@@ -126,7 +133,7 @@ class ImageFinder:
                 if name not in self.by_ending:
                     self.by_ending[name] = defaultdict(list)
                     for image in sorted(found, key=lambda image: image.count("/")):
-                        for ending in endings(image):
+                        for ending in (*endings(image), *endings(image.rpartition(".")[0])):
                             self.by_ending[name][ending].append(image)
                 return next(filter(None, map(self.by_ending[name].get, endings(path))))
         return []
