@@ -134,11 +134,12 @@ def test_saved_activations_leave_out_weights_and_repeats():
     assert saved_activations(lambda: model(x), model.parameters()) == 4 * 10 * (8 + 16)
 
 
-def test_timing_alternates_and_leaves_out_the_warmup():
+def test_timing_alternates_and_leaves_out_the_warmup(monkeypatch):
     order = []
     clock = itertools.accumulate(step for took in [100, 200, 1, 10, 3, 30, 2, 20] for step in (0, took))
     works = {name: lambda name=name: order.append(name) for name in "ab"}
-    timings = time_alternately(works, repeats=3, warmup=1, clock=clock.__next__)
+    monkeypatch.setattr("densevit.engine.hardware.timing.perf_counter", clock.__next__)
+    timings = time_alternately(works, repeats=3, warmup=1)
     assert order == list("abababab")
     assert (timings["a"].low, timings["a"].median, timings["a"].high) == (1.5, 2, 2.5)
     assert timings["b"].median == 20

@@ -1,8 +1,8 @@
 """Times several functions in turn, so that a machine's changing load falls on all of them alike."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -29,17 +29,13 @@ def duration(seconds: float) -> str:
 
 
 def time_alternately(
-    works: Mapping[str, Work],
-    device: torch.device | str = "cpu",
-    repeats: int = 5,
-    warmup: int = 1,
-    clock: Callable[[], float] = time.perf_counter,
+    works: Mapping[str, Work], device: torch.device | str = "cpu", repeats: int = 5, warmup: int = 1
 ) -> dict[str, Timing]:
-    """Calls each function `warmup + repeats` times. CUDA is timed by its events, a CPU by `clock`."""
+    """Calls each function `warmup + repeats` times. CUDA is timed by its events."""
     seconds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(warmup + repeats):
         for name, work in works.items():
-            seconds[name].append(time_once(work, device, clock))
+            seconds[name].append(time_once(work, device))
     timings = {}
     for name, times in seconds.items():
         median, low, high = np.percentile(times[warmup:], [50, 25, 75]).tolist()
@@ -47,13 +43,11 @@ def time_alternately(
     return timings
 
 
-def time_once(
-    work: Work, device: torch.device | str, clock: Callable[[], float] = time.perf_counter
-) -> float:
+def time_once(work: Work, device: torch.device | str) -> float:
     if torch.device(device).type != "cuda":
-        began = clock()
+        began = perf_counter()
         work()
-        return clock() - began
+        return perf_counter() - began
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     start.record()

@@ -66,33 +66,17 @@ class MLPMixer(SingleStride):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "base",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: dict | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         image_size: int | Sequence[int] = 224,
         output_norm: bool = False,
         classify: bool = False,
         dropout: float = 0.0,
         in_channels: int = 3,
+        **usual: Any,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-6)
-        super().__init__(
-            arch,
-            out_indices,
-            frozen_stages,
-            norm_eval,
-            with_cp,
-            init_cfg,
-            image_size,
-            output_norm,
-            classify,
-            eps,
-            in_channels,
-        )
+        super().__init__(arch, image_size, output_norm, classify, eps, in_channels, stride=None, **usual)
         self.blocks = nn.ModuleList(
             Block(self.grid[0] * self.grid[1], sizes.width, dropout, rate, eps)
             for rate in drop_path_rates(drop_path_rate, [sizes.depth])[0]

@@ -34,17 +34,13 @@ class SingleStride(Backbone):
     def __init__(
         self,
         arch: str | Mapping[str, Any],
-        out_indices: Sequence[int],
-        frozen_stages: int,
-        norm_eval: bool,
-        with_cp: bool,
-        init_cfg: Mapping[str, Any] | None,
         image_size: int | Sequence[int],
         output_norm: bool,
         classify: bool,
         eps: float,
         in_channels: int,
-        stride: int | None = None,
+        stride: int | None,
+        **usual: Any,
     ) -> None:
         sizes = self.sizes(arch)
         if sizes.depth < STAGES:
@@ -52,8 +48,7 @@ class SingleStride(Backbone):
         if stride is not None and stride < 1:
             raise UserError(f"stride={stride} must be positive.")
         stride = stride or sizes.patch
-        channels, strides = [sizes.width] * STAGES, [stride] * STAGES
-        super().__init__(arch, channels, strides, out_indices, frozen_stages, norm_eval, with_cp, init_cfg)
+        super().__init__(arch, [sizes.width] * STAGES, [stride] * STAGES, **usual)
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
         self.image_size, self.patch, self.classify = (height, width), stride, classify
         self.pads = self.pads or stride != sizes.patch

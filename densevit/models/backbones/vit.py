@@ -86,13 +86,8 @@ class ViT(SingleStride):
     def __init__(
         self,
         arch: str | Mapping[str, Any] = "small",
-        out_indices: Sequence[int] = (0, 1, 2, 3),
-        frozen_stages: int = -1,
-        norm_eval: bool = False,
         norm_cfg: dict | None = None,
         drop_path_rate: float = 0.0,
-        with_cp: bool = False,
-        init_cfg: Mapping[str, Any] | None = None,
         image_size: int | Sequence[int] | None = None,
         output_norm: bool | None = None,
         classify: bool = False,
@@ -111,22 +106,12 @@ class ViT(SingleStride):
         dropout: float = 0.0,
         in_channels: int = 3,
         stride: int | None = None,
+        **usual: Any,
     ) -> None:
         sizes, eps = self.sizes(arch), layer_norm_eps(norm_cfg, 1e-6)
-        super().__init__(
-            arch,
-            out_indices,
-            frozen_stages,
-            norm_eval,
-            with_cp,
-            init_cfg,
-            image_size or self.default_image_size * (stride or sizes.patch) // sizes.patch,
-            self.default_output_norm if output_norm is None else output_norm,
-            classify,
-            eps,
-            in_channels,
-            stride,
-        )
+        image_size = image_size or self.default_image_size * (stride or sizes.patch) // sizes.patch
+        output_norm = self.default_output_norm if output_norm is None else output_norm
+        super().__init__(arch, image_size, output_norm, classify, eps, in_channels, stride, **usual)
         self.pool, self.position = pool, position or self.default_position
         self.pooled_count = 2 if distillation_token or sizes.distillation_token else 1
         self.extra_tokens = self.pooled_count - (pool != "token")
