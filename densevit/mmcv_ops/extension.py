@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.errors import UserError
+from densevit.ops.deformable_attention import deformable_attention
 
 AVERAGE = 1  # mmcv's code for pool_mode="avg"
 
@@ -93,7 +94,8 @@ def _focal_terms(logits: Tensor, labels: Tensor, weight: Tensor, alpha: float) -
 def ms_deform_attn_forward(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
 ) -> Tensor:
-    return _deformable_attention(shapes, *_precise(value, locations, weights)).to(value.dtype)
+    with torch.enable_grad():  # so that a trial of the kernel covers the gradients that will be asked for
+        return deformable_attention(value, shapes.tolist(), locations, weights).detach()
 
 
 def ms_deform_attn_backward(
@@ -106,19 +108,12 @@ def ms_deform_attn_backward(
     *grad_inputs: Tensor,
     im2col_step: int,
 ) -> None:
-    inputs = [tensor.detach().requires_grad_() for tensor in _precise(value, locations, weights)]
+    inputs = [tensor.detach().requires_grad_() for tensor in (value, locations, weights)]
     with torch.enable_grad():
-        output = _deformable_attention(shapes, *inputs)
+        output = deformable_attention(inputs[0], shapes.tolist(), *inputs[1:])
     grads = torch.autograd.grad(output, inputs, grad_output.to(output.dtype))
     for grad_input, grad in zip(grad_inputs, grads, strict=True):
         grad_input.copy_(grad)
-
-
-def _deformable_attention(shapes: Tensor, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    # That module imports this one.
-    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
-
-    return multi_scale_deformable_attn_pytorch(value, shapes.tolist(), locations, weights)
 
 
 def _precise(*tensors: Tensor) -> list[Tensor]:

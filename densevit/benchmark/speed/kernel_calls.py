@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from densevit.ops.convolutions import depthwise_gelu
+from densevit.ops.deformable_attention import deformable_attention
 from densevit.ops.factorized_attention import factorized_attention
 from densevit.ops.local_attention import local_attention
 from densevit.ops.overlaps import nms_mask
@@ -74,6 +75,18 @@ def _local(small: bool, device: torch.device) -> Call:
     return lambda q, k, v, relative: local_attention(q, k, v, 7, relative), inputs
 
 
+def _deformable(small: bool, device: torch.device) -> Call:
+    """An encoder layer of DINO: every cell reads points within a few cells of itself, at every level."""
+    shapes = [(3, 4), (2, 2)] if small else [(100, 152), (50, 76), (25, 38), (13, 19)]
+    axes = [[(torch.arange(size, device=device) + 0.5) / size for size in shape] for shape in shapes]
+    centres = torch.cat([torch.cartesian_prod(*pair) for pair in axes])
+    size = (1, len(centres), 2, len(shapes), 4) if small else (2, len(centres), 8, len(shapes), 4)
+    offsets = 2 * torch.randn(*size, 2, device=device) / torch.tensor(shapes, device=device)[:, None]
+    locations = (centres[:, None, None, None] + offsets).flip(-1).requires_grad_()
+    value, weights = _random(device, (*size[:3], 32), size)
+    return lambda value, *samples: deformable_attention(value, shapes, *samples), [value, locations, weights]
+
+
 def _boxes(device: torch.device, *shape: int) -> Tensor:
     """In an image of 800x1216, with sides of 56 to 112 pixels."""
     corners = torch.rand(*shape, 2, device=device) * torch.tensor([1104, 688], device=device)
@@ -102,6 +115,7 @@ KERNELS = {
     "factorized-attention": _factorized,
     "depthwise-gelu": _depthwise_gelu,
     "local-attention": _local,
+    "deformable-attention": _deformable,
     "roi-align": _roi_align,
     "nms": _nms,
 }
