@@ -14,20 +14,21 @@ def xyxy_to_cxcywh(corners: Tensor) -> Tensor:
     return torch.cat([(low + high) / 2, high - low], dim=-1)
 
 
-def l1_and_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The L1 distance and the generalised IoU of (cx, cy, w, h) boxes, whose other axes broadcast."""
-    # With the coordinates first, every operation below runs along a long axis instead of one of length 2.
-    a, b = a.movedim(-1, 0).contiguous(), b.movedim(-1, 0).contiguous()
+def box_distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The L1 distance, generalised IoU and IoU of boxes with (cx, cy, w, h) on their first axis.
+
+    The other axes broadcast. Every operation then runs along a long axis instead of one of length 2.
+    """
     difference = (a - b).abs()
-    (_, size_a), (_, size_b), (apart, size_difference) = a.chunk(2), b.chunk(2), difference.chunk(2)
+    size_a, size_b, (apart, size_difference) = a[2:], b[2:], difference.chunk(2)
     # Along each axis, two intervals span the longer one's length, or more if the shorter sticks out.
     total = size_a + size_b
-    span = torch.maximum(size_difference / 2, apart) + total / 2
-    overlap = _area((total - span).clamp(min=0))
+    span = torch.maximum(size_difference / 2, apart).add(total, alpha=0.5)
+    overlap = _area((total - span).relu())
     # Only two boxes that both lack area reach these floors.
     union = (_area(size_a) + _area(size_b) - overlap).clamp(min=1e-12)
-    hull = _area(span).clamp(min=1e-12)
-    return difference.sum(0), overlap / union + union / hull - 1
+    iou = overlap / union
+    return difference.sum(0), iou + union / _area(span).clamp(min=1e-12) - 1, iou
 
 
 def _area(size: Tensor) -> Tensor:

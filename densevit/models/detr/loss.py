@@ -1,4 +1,4 @@
-"""DETR's set loss (Carion et al., 2020, equation 2), for all decoder layers at once."""
+"""The set loss of the DETR family (Carion et al., 2020, equation 2), for all decoder layers at once."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,82 +8,156 @@ from mmengine.registry import TASK_UTILS
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
-from densevit.models.detr.boxes import l1_and_giou
-from densevit.models.detr.matcher import HungarianMatcher, Matches, Targets
+from densevit.errors import UserError, unknown_name
+from densevit.models.detr.boxes import box_distances
+from densevit.models.detr.masks import Masks, mask_losses
+from densevit.models.detr.matcher import HungarianMatcher, Matches, Targets, focal_change, focal_miss
 from densevit.models.detr.parts import build_part
 from densevit.registry import MODELS
 
-Matcher = Callable[[Tensor, Tensor, Targets], Matches]
+CLASS_LOSSES = ("softmax", "focal", "iou_aware")
+Terms = dict[str, Tensor]
 
 
 @MODELS.register_module()
 class HungarianLoss(nn.Module):
-    """Cross-entropy on all queries, and L1 and GIoU on the matched ones. Each layer is matched afresh.
+    """A class loss on all queries, and box and mask losses on the matched ones. Each layer is matched afresh.
 
     Args:
-        matcher: A config or an instance. The default is the paper's `HungarianMatcher`.
-        no_object_weight: The weight in the cross-entropy of a query without an object, against 1 with one.
+        matcher: A config or an instance. The default is a `HungarianMatcher` with the paper's box costs, the
+            class cost that suits `class_loss`, and the masks' weights.
+        no_object_weight: The weight under "softmax" of a query without an object, against 1 with one.
+        class_loss: "softmax" is cross-entropy, with no-object as a last class. The others have a sigmoid for
+            each class: "focal" (Lin et al., 2017), and "iou_aware" (Cai et al., 2023), whose target for a
+            matched query is probability^alpha * IoU^(1 - alpha).
     """
 
     compiled_methods = ("terms",)
 
     def __init__(
         self,
-        matcher: Mapping[str, Any] | Matcher | None = None,
+        matcher: Mapping[str, Any] | Callable[..., Matches] | None = None,
         class_weight: float = 1.0,
         bbox_weight: float = 5.0,
         giou_weight: float = 2.0,
         no_object_weight: float = 0.1,
+        class_loss: str = "softmax",
+        alpha: float = 0.25,
+        gamma: float = 2.0,
+        mask_weight: float = 0.0,
+        dice_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        self.matcher = HungarianMatcher() if matcher is None else build_part(matcher, TASK_UTILS)
-        self.class_weight = class_weight
-        self.bbox_weight = bbox_weight
-        self.giou_weight = giou_weight
-        self.no_object_weight = no_object_weight
+        if class_loss not in CLASS_LOSSES:
+            raise unknown_name("class loss", class_loss, CLASS_LOSSES)
+        if matcher is None:
+            cost = "softmax" if class_loss == "softmax" else "focal"
+            matcher = HungarianMatcher(class_cost=cost, mask_weight=mask_weight, dice_weight=dice_weight)
+        self.matcher = build_part(matcher, TASK_UTILS)
+        self.class_loss, self.alpha, self.gamma = class_loss, alpha, gamma
+        self.class_weight, self.no_object_weight = class_weight, no_object_weight
+        self.bbox_weight, self.giou_weight = bbox_weight, giou_weight
+        self.mask_weight, self.dice_weight = mask_weight, dice_weight
 
-    def forward(self, logits: Tensor, boxes: Tensor, targets: Targets) -> dict[str, Tensor]:
-        """`logits` is (layers, batch, queries, classes + 1) and `boxes` is (layers, batch, queries, 4).
+    def forward(
+        self,
+        logits: Tensor,
+        boxes: Tensor | None,
+        targets: Targets,
+        masks: Masks | None = None,
+        groups: int = 1,
+    ) -> Terms:
+        """`logits` is (layers, batch, queries, classes) and `boxes` is (layers, batch, queries, 4).
 
-        The loss is the sum of the entries named loss_*: the last layer's three terms, and in `loss_aux`
-        those of all earlier layers. The two errors are the last layer's, for the log.
+        The queries are `groups` equal runs, each matched to all objects (Chen et al., 2023).
+        The loss is the sum of the entries named loss_*: the last layer's terms, and in `loss_aux` those of
+        all earlier layers. The two errors are the last layer's, for the log.
         """
-        divisor = objects_per_rank(len(targets.labels), logits.device)
-        matches = self.matcher(logits, boxes, targets)
-        return self.terms(logits, boxes, targets.labels, targets.boxes, targets.images, matches, divisor)
+        if masks is not None and targets.masks is None:
+            raise UserError(
+                "This model learns masks, and its data gives none. Load them with with_mask=True."
+            )
+        pairs = targets.pairs(logits.shape[2], groups)
+        # Mask2Former counts the matched objects, and the models with boxes count them all.
+        divisor = objects_per_rank(
+            sum(pairs) if boxes is None else len(targets.labels) * groups, logits.device
+        )
+        extras = () if masks is None and groups == 1 else (masks, groups)
+        matches = self.matcher(logits, boxes, targets, *extras)
+        terms, errors = self.terms(logits, boxes, *targets[:3], matches, divisor)
+        if masks is not None and targets.masks is not None:
+            matched = targets.images[matches.objects] * logits.shape[2] + matches.queries
+            entropy, dice = mask_losses(masks, targets.masks, matches.objects, matched, pairs) / divisor
+            terms |= dict(loss_mask=self.mask_weight * entropy, loss_dice=self.dice_weight * dice)
+        return last_and_earlier(terms) | errors
 
     def terms(
         self,
         logits: Tensor,
-        boxes: Tensor,
+        boxes: Tensor | None,
         labels: Tensor,
         true_boxes: Tensor,
         images: Tensor,
         matches: Matches,
         divisor: Tensor,
-    ) -> dict[str, Tensor]:
-        """The loss for given matches, in fp32."""
-        layers, batch, queries, slots = logits.shape
-        no_object = slots - 1
-        logits, boxes = logits.float().flatten(1, 2), boxes.float().flatten(1, 2)
+    ) -> tuple[Terms, Terms]:
+        """For given matches, in fp32: each layer's class and box terms, and the last layer's errors."""
+        _, batch, queries, _ = logits.shape
+        logits, labels = logits.float().flatten(1, 2), labels[matches.objects]
         matched = images[matches.objects] * queries + matches.queries  # (layers, pairs), among all queries
+        terms, iou = {}, None
+        if boxes is not None:
+            predicted = boxes.float().flatten(1, 2).permute(2, 0, 1).gather(2, matched.expand(4, -1, -1))
+            l1, giou, iou = box_distances(predicted, true_boxes.float().T[:, matches.objects].contiguous())
+            terms["loss_bbox"] = l1.sum(1) * (self.bbox_weight / divisor)
+            terms["loss_iou"] = (1 - giou).sum(1) * (self.giou_weight / divisor)
+        if self.class_loss == "softmax":
+            loss_cls = self._cross_entropy(logits, matched, labels)
+        else:
+            loss_cls = self._sigmoid_loss(logits, matched, labels, iou) * (self.class_weight / divisor)
+        return dict(loss_cls=loss_cls) | terms, self._errors(
+            logits[-1].detach(), matched[-1], labels[-1], batch
+        )
 
-        classes = labels.new_full((layers, batch * queries), no_object)
-        classes = classes.scatter(1, matched, labels[matches.objects])
-        weights = torch.where(classes == no_object, self.no_object_weight, 1.0)
+    def _cross_entropy(self, logits: Tensor, matched: Tensor, labels: Tensor) -> Tensor:
+        """Each layer's weighted mean."""
+        layers, queries, slots = logits.shape
+        classes = labels.new_full((layers, queries), slots - 1).scatter(1, matched, labels)
+        weights = logits.new_full((layers, queries), self.no_object_weight).scatter(1, matched, 1.0)
         entropy = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none").view_as(weights)
-        loss_cls = (entropy * weights).sum(1) * (self.class_weight / weights.sum(1).clamp(min=1e-12))
+        return (entropy * weights).sum(1) * (self.class_weight / weights.sum(1).clamp(min=1e-12))
 
-        predicted = boxes.gather(1, matched[..., None].expand(-1, -1, 4))
-        l1, giou = l1_and_giou(predicted, true_boxes.float()[matches.objects])
-        loss_bbox = l1.sum(1) * (self.bbox_weight / divisor)
-        loss_iou = (1 - giou).sum(1) * (self.giou_weight / divisor)
+    def _sigmoid_loss(self, logits: Tensor, matched: Tensor, labels: Tensor, iou: Tensor | None) -> Tensor:
+        """Each layer's sum: as if every answer were no, and then the change for the matched ones."""
+        misses = focal_miss(logits, self.gamma).sum((1, 2))
+        own = logits.flatten(1).gather(1, matched * logits.shape[2] + labels)
+        if self.class_loss == "focal" or iou is None:
+            return (1 - self.alpha) * misses + focal_change(own, self.alpha, self.gamma).sum(1)
+        quality = (own.detach().sigmoid() ** self.alpha * iou.detach() ** (1 - self.alpha)).clamp(min=0.01)
+        return misses + (F.softplus(own) - quality * own - focal_miss(own, self.gamma)).sum(1)
 
-        by_layer = torch.stack([loss_cls, loss_bbox, loss_iou], dim=1)
-        losses = dict(zip(("loss_cls", "loss_bbox", "loss_iou"), by_layer[-1].unbind(), strict=True))
-        if layers > 1:
-            losses["loss_aux"] = by_layer[:-1].sum()
-        return losses | _errors(logits[-1].detach(), classes[-1], batch)
+    def _errors(self, logits: Tensor, matched: Tensor, labels: Tensor, batch: int) -> Terms:
+        """The percentage of matched queries with a wrong class, and the mean error in an image's count."""
+        if self.class_loss == "softmax":
+            found = logits[:, :-1].amax(1) >= logits[:, -1]
+        else:
+            found = logits.amax(1) > 0
+        surplus = found.float().scatter_add(0, matched, logits.new_full(matched.shape, -1))
+        wrong = (logits[matched].argmax(1) != labels).sum()
+        return {
+            "class_error": wrong * 100 / max(len(labels), 1),
+            "cardinality_error": surplus.view(batch, -1).sum(1).abs().mean(),
+        }
+
+
+def last_and_earlier(terms: Terms, prefix: str = "") -> Terms:
+    """From each term's value in every layer, to its value in the last, and the sum of all the rest."""
+    by_layer = torch.stack(list(terms.values()), dim=1)
+    earlier, last = by_layer.split([len(by_layer) - 1, 1])
+    losses = dict(zip(terms, last.view(-1).unbind(), strict=True))
+    if len(earlier):
+        losses["loss_aux"] = earlier.sum()
+    return {prefix + name: value for name, value in losses.items()}
 
 
 def objects_per_rank(count: int, device: torch.device) -> Tensor:
@@ -93,15 +167,3 @@ def objects_per_rank(count: int, device: torch.device) -> Tensor:
         distributed.all_reduce(mean)
         mean /= distributed.get_world_size()
     return mean.clamp(min=1)
-
-
-def _errors(logits: Tensor, classes: Tensor, batch: int) -> dict[str, Tensor]:
-    """The percentage of matched queries with a wrong class, and the mean error in an image's object count."""
-    no_object = logits.shape[1] - 1
-    guesses = logits.argmax(1)
-    is_object = classes != no_object
-    surplus = (guesses != no_object).float() - is_object.float()
-    return {
-        "class_error": 100 * (is_object & (guesses != classes)).sum() / is_object.sum().clamp(min=1),
-        "cardinality_error": surplus.view(batch, -1).sum(1).abs().mean(),
-    }

@@ -8,6 +8,7 @@ from torch import distributed, multiprocessing
 
 import densevit
 from densevit.benchmark.synchronisations import count_synchronisations
+from densevit.models.detr.masks import Masks
 from densevit.models.detr.matcher import Matches, Targets
 
 
@@ -132,3 +133,46 @@ def test_two_processes_divide_box_terms_by_the_mean_number_of_objects(tmp_path):
             torch.testing.assert_close(losses["loss_cls"], alone["loss_cls"])
             torch.testing.assert_close(losses["loss_bbox"], alone["loss_bbox"] * ratio)
             torch.testing.assert_close(losses["loss_iou"], alone["loss_iou"] * ratio)
+
+
+def same_points(*size, device=None):
+    """Stands in for torch.rand, and gives every mask the same points, whatever the order of the draws."""
+    return torch.empty(size[-2:]).uniform_(generator=torch.Generator().manual_seed(0)).expand(size).clone()
+
+
+@pytest.mark.parametrize("counts", [(3, 0, 2), (1, 4, 1)])
+def test_iou_aware_loss_with_groups_and_masks_equals_transformers(counts, monkeypatch):
+    from transformers.loss.loss_rf_detr import RfDetrHungarianMatcher, RfDetrImageLoss
+
+    (logits, boxes), targets = outputs(2, 3, 24, classes=79), random_targets(*counts)
+    targets = targets._replace(masks=torch.rand(sum(counts), 21, 17) < 0.4)
+    factors = [torch.randn(size, requires_grad=True) for size in [(2, 3, 24, 5), (2, 3, 5, 8, 9), (2, 3, 24)]]
+    embeddings, features, bias = factors
+    maps = torch.einsum("lbqc,lbchw->lbqhw", embeddings, features) + bias[..., None, None]
+    layers = [dict(logits=a, pred_boxes=b, pred_masks=c) for a, b, c in zip(logits, boxes, maps, strict=True)]
+    columns = (column.split(counts) for column in (targets.labels, targets.boxes, targets.masks))
+    truth = [dict(class_labels=a, boxes=b, masks=c) for a, b, c in zip(*columns, strict=True)]
+    monkeypatch.setattr(torch, "rand", same_points)
+    # Its matcher samples 4 * batch * queries / 8 points, and its loss rows * columns / 2.
+    theirs = RfDetrImageLoss(
+        RfDetrHungarianMatcher(2, 5, 2, 8, 3, 4), 80, 0.25, ["labels", "boxes", "masks"], 3, 2
+    )
+    terms = theirs(layers[1] | dict(enc_outputs=layers[0]), truth)
+    weights = dict(loss_ce=1, loss_bbox=5, loss_giou=2, loss_mask_ce=3, loss_mask_dice=4)
+    expected = sum(weights[name.removesuffix("_enc")] * value for name, value in terms.items())
+
+    for_masks = dict(mask_weight=3, dice_weight=4)
+    matcher = densevit.HungarianMatcher(2, class_cost="focal", **for_masks)
+    ours = densevit.HungarianLoss(matcher, class_loss="iou_aware", **for_masks)
+    loss = total(ours(logits, boxes, targets, Masks(embeddings, features, 36, bias, nearest=True), groups=3))
+    torch.testing.assert_close(loss, expected)
+    gradients = [torch.autograd.grad(value, (logits, boxes, *factors)) for value in (loss, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
+
+
+def test_a_batch_without_objects_reaches_every_factor_of_the_masks():
+    factors = [torch.randn(size, requires_grad=True) for size in [(2, 1, 6, 5), (2, 1, 5, 8, 9), (2, 1, 6)]]
+    targets = random_targets(0)._replace(masks=torch.zeros(0, 9, 9))
+    loss = densevit.HungarianLoss(class_loss="iou_aware", mask_weight=1, dice_weight=1)
+    losses = loss(*outputs(2, 1, 6), targets, Masks(*factors[:2], 7, factors[2]), groups=2)
+    assert not any(grad.any() for grad in torch.autograd.grad(total(losses), factors))

@@ -8,7 +8,7 @@ from tiny_detr import random_boxes
 from torchvision.ops import box_convert, generalized_box_iou
 
 import densevit
-from densevit.models.detr.boxes import l1_and_giou
+from densevit.models.detr.boxes import box_distances
 from densevit.models.detr.matcher import Targets
 
 
@@ -18,7 +18,7 @@ def reference_giou(a, b):
 
 def test_distances_and_their_gradients_equal_torchvisions():
     a, b = random_boxes(40).double().requires_grad_(), random_boxes(50).double()
-    l1, giou = l1_and_giou(a[:, None], b[None])
+    l1, giou, _ = box_distances(a.T[:, :, None], b.T[:, None])
     expected = reference_giou(a, b)
     torch.testing.assert_close(l1, torch.cdist(a, b, p=1))
     torch.testing.assert_close(giou, expected)
