@@ -10,6 +10,6 @@ setup(
         "densevit.configs",
         *(f"densevit.configs.{folder}" for folder in config_folders),
     ],
-    package_data={"densevit": ["py.typed"]},
+    package_data={"densevit": ["py.typed"], "densevit.evaluation": ["*.jinja"]},
     package_dir={"densevit": "densevit", "densevit.configs": "configs"},
 )

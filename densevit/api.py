@@ -169,6 +169,7 @@ def test(
     *,
     data_root: AnyPath | None = None,
     work_dir: AnyPath | None = None,
+    split: str | None = None,
     tta: bool = False,
     confusion_matrix: bool = False,
     device: str = "auto",
@@ -179,8 +180,16 @@ def test(
     launcher: str | None = None,
     cfg_options: Options = None,
 ) -> dict[str, Any]:
-    """Scores a model's file, or a config's weights, on the test set. Returns what metrics.json gets."""
+    """Scores a model's file, or a config's weights, and writes metrics.json and report.html in `work_dir`.
+
+    Args:
+        split: "train", "val" or "test". The default is the test split, or val if there is none.
+
+    Returns:
+        What metrics.json gets.
+    """
     from densevit.configure.overrides import add_confusion_matrix
+    from densevit.configure.splits import choose_split
     from densevit.engine import runs
     from densevit.ops.backend import using
     from densevit.tasks import task_of
@@ -188,6 +197,8 @@ def test(
 
     loaded, file = open_model(config, weights, cfg_options, data_root, with_data=True)
     for_run(loaded, work_dir, launcher, None if loaded.filename else Path(file).resolve().parent.name)
+    if split:
+        choose_split(loaded, split)
     if tta:
         task_of(loaded).set_tta(loaded)
     if confusion_matrix:

@@ -9,7 +9,8 @@ data, so `torch.load(path, weights_only=True)` opens the file.
     projectors    only while a teacher is used, which meta's distilled_from records; absent from best.pth
     meta          format_version, densevit_version, cfg (the config's text), dataset_meta (with `classes`),
                   normalisation, seed, iter (optimiser steps done), epoch, how the batch was made up, and
-                  fingerprints of the data
+                  fingerprints of the data; in best.pth also the validation `scores`, which include a
+                  detector's score threshold
 """
 
 import re
@@ -87,6 +88,15 @@ def class_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
     """The classes that the weights were trained on, if a checkpoint's `meta` says."""
     described = meta.get("dataset_meta") or {}
     return described.get("classes") or described.get("CLASSES") or meta.get("CLASSES")
+
+
+def score_threshold(meta: Mapping[str, Any]) -> float | None:
+    """The one that validation chose for a detector, if a checkpoint's `meta` says."""
+    scores = meta.get("scores")
+    for name, value in scores.items() if isinstance(scores, Mapping) else ():
+        if str(name).endswith("/score_threshold") and isinstance(value, float) and 0 <= value <= 1:
+            return value
+    return None
 
 
 def check_classes(meta: Mapping[str, Any], source: Source, classes: Sequence[str] | None) -> None:

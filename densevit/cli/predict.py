@@ -25,9 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--min-score",
         type=float,
-        default=0.3,
         metavar="SCORE",
-        help="draw detections from this score up (default: 0.3); results.json has them all",
+        help="draw detections from this score up (default: the model's threshold, or 0.3 if it has none); "
+        "results.json has them all",
     )
     parser.add_argument(
         "--window",
@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if not 0 <= args.min_score <= 1:
+    if args.min_score is not None and not 0 <= args.min_score <= 1:
         raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
 
     from densevit.configure.loading import is_model_file

@@ -1,7 +1,7 @@
-"""Score a model on its test set.
+"""Score a model on its test set or another split, and show its mistakes.
 
 Runs in fp32 unless told otherwise, so that scores compare with published ones, and writes metrics.json
-in the work folder.
+and report.html in the work folder.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -13,6 +13,11 @@ from densevit.cli._options import add_model, add_run, arguments, prepare_device
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     add_run(parser)
+    parser.add_argument(
+        "--split",
+        choices=["train", "val", "test"],
+        help="the data to score (default: the test split, or val if there is none)",
+    )
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
     parser.add_argument(
         "--confusion-matrix",

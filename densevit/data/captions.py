@@ -1,7 +1,7 @@
 """Users' names in figures."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from densevit.console import printable
@@ -11,6 +11,11 @@ def caption(name: str, width: int = 28) -> str:
     """One short line. Draw it with parse_math=False, or matplotlib reads $...$ as a formula."""
     name = printable(name)
     return name if len(name) <= width else f"{name[: width - 1]}…"
+
+
+def ink_on(colour: Sequence[int]) -> str:
+    """Whichever of black and white can be read on an RGB colour."""
+    return "black" if 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 130 else "white"
 
 
 @contextmanager

@@ -32,14 +32,18 @@ class Drawing(NamedTuple):
             objects.sort(key=lambda found: (-largest[found["label"]], found["label"]))
         canvas = np.zeros((self.height, self.width), np.min_scalar_type(max(self.labels.values())), order="F")
         for label, group in groupby(objects, lambda found: found["label"]):
-            masks = [mask for found in group for mask in self._encoded(found["segmentation"])]
+            masks = [
+                mask for found in group for mask in as_runs(found["segmentation"], self.height, self.width)
+            ]
             canvas[rle.decode(rle.merge(masks)).view(bool)] = label
         return np.ascontiguousarray(canvas)
 
-    def _encoded(self, mask: Any) -> list[Any]:
-        if isinstance(mask, list):
-            return rle.frPyObjects(mask, self.height, self.width)
-        return [mask if isinstance(mask["counts"], str) else rle.frPyObjects(mask, self.height, self.width)]
+
+def as_runs(mask: Any, height: int, width: int) -> list[Any]:
+    """The run-length encoded parts of a COCO `segmentation`."""
+    if isinstance(mask, list):
+        return rle.frPyObjects(mask, height, width)
+    return [mask if isinstance(mask["counts"], str) else rle.frPyObjects(mask, height, width)]
 
 
 def count_pixels(kind: str, root: str, drawings: Sequence[Drawing]) -> list[dict[int, int]]:

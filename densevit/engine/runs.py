@@ -20,6 +20,7 @@ from densevit.configure.parts import require_parts
 from densevit.console import say, table
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
+from densevit.engine.reporting import Reporter
 from densevit.engine.runner import Runner
 from densevit.engine.session import session
 from densevit.engine.training.history import scalars
@@ -57,7 +58,7 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
 def test(
     config: Config, weights: Source, device: str = "auto", precision: str = "auto", compilation: str = "auto"
 ) -> dict[str, Any]:
-    """Returns the metrics, and writes them to metrics.json. A metric that has no value is None."""
+    """Returns the metrics, and writes metrics.json and report.html. A metric that has no value is None."""
     require_parts(config, "model", "test_dataloader", "test_evaluator")
     with _session(config, device) as chosen:
         trained = load_trained(config, weights)
@@ -69,20 +70,23 @@ def test(
         precision = precision_for(model, config, precision, chosen, training=False)
         runner._test_loop = loop = runner.build_evaluation("test", precision, compilation)
         check_classes(trained.meta, weights, loop.evaluator.dataset_meta.get("classes"))
+        reporter = Reporter(trained, str(weights), loop)
         metrics = {
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()
         }
+        metrics["split"] = reporter.split
         if teacher := trained.meta.get("distilled_from"):
             metrics["distilled_from"] = str(teacher)
             say(f"These weights were distilled from {teacher}")
         runner.visualizer.close()
-        path = Path(config.work_dir, "metrics.json")
+        path, report = Path(config.work_dir, "metrics.json"), Path(config.work_dir, "report.html")
         if is_main_process():
             write_json(path, metrics)
         scores = [(name, f"{score:.4g}") for name, score in scalars(metrics).items()]
         say("\n" + table([("metric", "score"), *scores], numeric=True))
-        say(f"Wrote {path}")
+        reporter.write(scalars(metrics), report)
+        say(f"Scored {reporter.data}. Wrote {path}, and the mistakes to {report}")
         return metrics
 
 

@@ -18,7 +18,7 @@ from densevit.files import replacing, writable_folder
 
 LOCK_PATIENCE = 5  # seconds, for a run that has just been killed to be gone
 _CHECKPOINT = re.compile(r"(interim_)?(iter|epoch)_(\d+)\.pth")
-_RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.png|metrics\.json")
+_RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.png|metrics\.json|report\.html")
 
 
 class WorkFolder:

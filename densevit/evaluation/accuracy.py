@@ -9,11 +9,14 @@ import torch
 from mmengine.evaluator import BaseMetric
 
 from densevit.errors import UserError
+from densevit.evaluation.confusion import Confusion
+from densevit.evaluation.review import Example, Review, Reviewer
+from densevit.evaluation.thresholds import Curve, shares
 from densevit.registry import METRICS
 
 
 @METRICS.register_module()
-class Accuracy(BaseMetric):
+class Accuracy(Reviewer, BaseMetric):
     """`top1` and `top5` in percent, and `nll`, the mean negative log-likelihood.
 
     `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
@@ -36,17 +39,34 @@ class Accuracy(BaseMetric):
         right, best = scores.gather(1, labels), scores.argsort(dim=1, descending=True, stable=True)[:, :5]
         hits = (best == labels) & right.isfinite()
         nll = -right[:, 0].clamp(min=torch.finfo(right.dtype).tiny).log()
-        columns = labels[:, 0], best[:, 0], hits[:, 0], hits.any(1), nll
+        sure = scores.gather(1, best[:, :1])[:, 0].nan_to_num()
+        columns = labels[:, 0], best[:, 0], sure, hits[:, 0], hits.any(1), nll
         self.results += zip(*(column.tolist() for column in columns), strict=True)
+        if self.worst:  # a mistake is the worse the surer the model is of it
+            for index in np.flatnonzero(~hits[:, 0].numpy()):
+                self.worst.offer(
+                    float(sure[index]), _example, data_samples[index], data_batch["inputs"][index]
+                )
 
-    def compute_metrics(self, results: list[tuple[int, int, bool, bool, float]]) -> dict[str, float]:
-        true, predicted, *scores = zip(*results, strict=True)
-        if self.confusion_matrix:
-            from densevit.evaluation.confusion import write_confusion
-
-            classes = self.dataset_meta["classes"]
-            matrix = np.zeros((len(classes), len(classes)), np.int64)
-            np.add.at(matrix, (true, predicted), 1)
-            write_confusion(matrix, classes, Path(self.confusion_matrix))
+    def compute_metrics(self, results: list[tuple[int, int, float, bool, bool, float]]) -> dict[str, float]:
+        true, predicted, sure, *scores = zip(*results, strict=True)
+        if self.worst or self.confusion_matrix:
+            names = [*self.dataset_meta.get("classes", ())]
+            names += map(str, range(len(names), max(true + predicted) + 1))
+            confusion = Confusion.of(true, predicted, 1, names, "images")
+            hits, there, chosen = confusion.totals()
+            curve = Curve.of(np.array(sure), np.array(scores[0]), len(true))
+            self.review = Review(confusion, dict(F1=shares(2 * hits, there + chosen)), curve)
+            if self.confusion_matrix:
+                confusion.write(Path(self.confusion_matrix))
         top1, top5, nll = np.mean(scores, axis=1).tolist()
         return dict(top1=100 * top1, top5=100 * top5, nll=nll)
+
+
+def _example(sample: dict[str, Any], view: torch.Tensor) -> Example:
+    """With the pixels that the model saw, since CIFAR's have no file."""
+    scores, label = sample["pred_score"], int(sample["gt_label"])
+    pixels = view.permute(1, 2, 0).clamp(0, 255).byte().cpu().numpy()
+    pixels = pixels[..., ::-1] if pixels.shape[2] == 3 else pixels
+    truth, found = ((each, float(scores[each])) for each in (label, int(scores.argmax())))
+    return Example(sample.get("img_path"), "", truth, found, pixels.copy())

@@ -14,16 +14,22 @@ from mmengine.evaluator import BaseMetric
 from densevit.console import say, table
 from densevit.data.coco_file import CocoFile, CocoImage, read_coco
 from densevit.errors import UserError, unknown_name
-from densevit.evaluation.coco_scores import CocoScores, ScoredImage, count_confusions, score
+from densevit.evaluation.coco_scores import ScoredImage, score
+from densevit.evaluation.confusion import Confusion
+from densevit.evaluation.matching import Matching, curve_of
+from densevit.evaluation.review import Example, Review, Reviewer, Worst
 from densevit.evaluation.rle import encode_masks
 from densevit.registry import METRICS
 
-KINDS = ("bbox", "segm")
+KINDS = {"bbox": "Box", "segm": "Mask"}
 
 
 @METRICS.register_module()
-class CocoMetric(BaseMetric):
+class CocoMetric(Reviewer, BaseMetric):
     """pycocotools' twelve figures, unrounded, over the images that were predicted. Logs each class's AP.
+
+    It also gives `score_threshold`, the score from which detections have the highest F1 at an IoU of 0.5.
+    A review gives the model's own instead, since that must not be chosen on test data.
 
     Args:
         ann_file: The ground truth. Without it, each sample brings its own, as `objects`.
@@ -69,6 +75,10 @@ class CocoMetric(BaseMetric):
         self.format_only = format_only
         self.confusion_matrix = confusion_matrix
 
+    def begin_review(self, threshold: float) -> Worst:
+        self.threshold = threshold
+        return super().begin_review(threshold)
+
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             predicted = sample["pred_instances"]
@@ -90,17 +100,17 @@ class CocoMetric(BaseMetric):
                     f"{len(self.dataset_meta['classes'])} classes. Set the model's num_classes to match."
                 )
             scores = dict(bbox=rows[:, 4], segm=rows[:, 5])
-            image = ScoredImage(
-                sample["img_id"], size, self._objects(sample), rows[:, :4], labels, scores, masks
-            )
+            objects, path = self._objects(sample), sample.get("img_path")
+            image = ScoredImage(sample["img_id"], size, objects, rows[:, :4], labels, scores, masks, path)
             # Ids may repeat between concatenated data sets; paths tell their images apart.
-            self.results.append(((image.id, sample.get("img_path")), image))
+            self.results.append(((image.id, path), image))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         # Samplers repeat images to give every process as many. pycocotools breaks ties by image id.
         images = sorted(dict(results).values(), key=lambda image: (isinstance(image.id, str), image.id))
         classes = self.dataset_meta["classes"]
         figures: dict[str, float] = {}
+        columns: dict[str, np.ndarray] = {}
         for kind in self.metrics:
             if self.outfile_prefix:
                 self._write(images, kind)
@@ -109,16 +119,35 @@ class CocoMetric(BaseMetric):
             scores = score(images, len(classes), kind, self.max_detections)
             overall = scores.average_precisions() | scores.average_recalls()
             figures |= {f"{kind}_{name}": value for name, value in overall.items()}
-            by_class = _by_class(scores, classes)
+            rows = [scores.average_precisions(label) for label in range(len(classes))]
+            by_class = [(name, row) for name, row in zip(classes, rows, strict=True) if row["mAP"] > -1]
+            for key, title in dict(mAP="AP", mAP_50="AP50").items():
+                columns[f"{KINDS[kind]} {title}"] = np.array(
+                    [r[key] if r[key] > -1 else np.nan for r in rows]
+                )
             say(_table(kind, [*by_class, ("all", scores.average_precisions())]))
             if self.classwise:
                 figures |= {f"{name}_precision": row["mAP"] for name, row in by_class}
-        if self.confusion_matrix and not self.format_only:
-            from densevit.evaluation.confusion import write_confusion
+        return figures if self.format_only else figures | self._at_threshold(images, columns)
 
-            matrix = count_confusions(images, len(classes))
-            write_confusion(matrix, [*classes, "(none)"], Path(self.confusion_matrix))
-        return figures
+    def _at_threshold(
+        self, images: Sequence[ScoredImage], columns: dict[str, np.ndarray]
+    ) -> dict[str, float]:
+        classes, matchings = self.dataset_meta["classes"], [*map(Matching, images)]
+        curve = curve_of(matchings)
+        threshold = curve.best() if self.threshold is None else self.threshold
+        if self.worst or self.confusion_matrix:
+            true, predicted = np.hstack([each.confusions(threshold or 0, len(classes)) for each in matchings])
+            self.review = Review(Confusion.of(true, predicted, 1, classes, "objects", True), columns, curve)
+            if self.confusion_matrix:
+                self.review.confusion.write(Path(self.confusion_matrix))
+        if self.worst:
+            for each in matchings:
+                verdicts = each.verdicts(threshold or 0)
+                right, wrong, missed = map(np.count_nonzero, verdicts)
+                note = f"{right:,} right, {wrong:,} wrong and {missed:,} missed."
+                self.worst.offer(wrong + missed, Example, each.image.path, note, each, verdicts)
+        return {} if threshold is None else dict(score_threshold=threshold)
 
     @cached_property
     def _file(self) -> tuple[CocoFile, dict[int | str, CocoImage]]:
@@ -176,12 +205,6 @@ def _encoded(predicted: Mapping[str, Any], size: tuple[int, int]) -> list[dict[s
     if masks and tuple(masks[0]["size"]) != size:
         raise UserError(f"Masks of size {masks[0]['size']} were predicted for an image of size {list(size)}.")
     return masks
-
-
-def _by_class(scores: CocoScores, classes: Sequence[str]) -> list[tuple[str, dict[str, float]]]:
-    """The average precisions of each class that has objects."""
-    rows = [(name, scores.average_precisions(label)) for label, name in enumerate(classes)]
-    return [(name, row) for name, row in rows if row["mAP"] > -1]
 
 
 def _table(kind: str, rows: Sequence[tuple[str, dict[str, float]]]) -> str:

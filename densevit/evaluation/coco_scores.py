@@ -6,10 +6,8 @@ from typing import Any
 
 import hotcoco
 import numpy as np
-from pycocotools import mask as rle
 
 SIZES = ("_s", "_m", "_l")
-CONFUSION_SCORE, CONFUSION_IOU = 0.3, 0.5
 
 
 @dataclass
@@ -23,6 +21,7 @@ class ScoredImage:
     labels: np.ndarray
     scores: dict[str, np.ndarray]  # for "bbox" and for "segm"
     masks: list[dict[str, Any]]  # run-length encoded
+    path: str | None = None
 
 
 @dataclass
@@ -83,30 +82,6 @@ def score(images: Sequence[ScoredImage], num_classes: int, kind: str, max_detect
     evaluation.accumulate()
     tables: Any = evaluation.eval
     return CocoScores(tables["precision"][..., -1], tables["recall"], caps)
-
-
-def count_confusions(images: Sequence[ScoredImage], num_classes: int) -> np.ndarray:
-    """True by predicted class, with "none" last: missed objects, and detections of nothing.
-
-    From the best down, a detection takes the free object of any class whose box it overlaps most.
-    Those on a crowd are left out.
-    """
-    matrix = np.zeros((num_classes + 1, num_classes + 1), np.int64)
-    for image in images:
-        labels = np.array([found["label"] for found in image.objects], int)
-        crowds = np.array([found["iscrowd"] for found in image.objects], bool)
-        boxes = np.array([found["bbox"] for found in image.objects], float).reshape(-1, 4)
-        scores, free = image.scores["bbox"], ~crowds
-        for index in np.argsort(-scores, kind="stable")[: np.count_nonzero(scores >= CONFUSION_SCORE)]:
-            iou = np.ravel(rle.iou(image.boxes[index, None], boxes, crowds.tolist()))
-            if (free & (iou >= CONFUSION_IOU)).any():
-                nearest = (iou * free).argmax()
-                free[nearest] = False
-                matrix[labels[nearest], image.labels[index]] += 1
-            elif not (crowds & (iou >= CONFUSION_IOU)).any():
-                matrix[-1, image.labels[index]] += 1
-        matrix[:-1, -1] += np.bincount(labels[free], minlength=num_classes)
-    return matrix
 
 
 def _mean(values: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from mmseg.evaluation import IoUMetric as HostIoUMetric
@@ -10,11 +11,14 @@ from mmseg.evaluation import IoUMetric as HostIoUMetric
 from densevit.console import say, table
 from densevit.data.masks import find_runs
 from densevit.errors import UserError
+from densevit.evaluation.confusion import Confusion
+from densevit.evaluation.review import PICTURE_SIDE, Example, Review, Reviewer
+from densevit.evaluation.thresholds import shares
 from densevit.registry import METRICS
 
 
 @METRICS.register_module()
-class IoUMetric(HostIoUMetric):
+class IoUMetric(Reviewer, HostIoUMetric):
     """Counts in int64, where float32 loses pixels, and refuses labels outside the classes.
 
     `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
@@ -36,6 +40,19 @@ class IoUMetric(HostIoUMetric):
                 super().process(data_batch, [dict(sample, pred_sem_seg=predicted)])
             except UserError as error:
                 raise UserError(f"{sample.get('seg_map_path') or sample.get('img_path')}: {error}") from None
+            if self.worst and not self.format_only:
+                true, found, counts = self.results[-1]
+                wrong = counts[true != found].sum() / max(counts.sum(), 1)
+                self.worst.offer(wrong, self._example, sample, wrong)
+
+    def _example(self, sample: dict[str, Any], wrong: float) -> Example:
+        """Small label maps, in which ignored pixels have the label after the last."""
+        maps = [sample[name]["data"][0].int().cpu().numpy() for name in ("gt_sem_seg", "pred_sem_seg")]
+        zoom = min(PICTURE_SIDE / max(maps[0].shape), 1)
+        size = [max(round(side * zoom), 1) for side in maps[0].shape[::-1]]
+        truth, found = (cv2.resize(labels, size, interpolation=cv2.INTER_NEAREST_EXACT) for labels in maps)
+        truth[truth == self.ignore_index] = len(self.dataset_meta["classes"])
+        return Example(sample.get("img_path"), f"{wrong:.1%} of its labelled pixels are wrong.", truth, found)
 
     @staticmethod
     def intersect_and_union(
@@ -61,13 +78,12 @@ class IoUMetric(HostIoUMetric):
         matrix = np.zeros((len(classes), len(classes)), np.int64)
         for true, predicted, counts in results:
             matrix[true, predicted] += counts
+        confusion = Confusion.of(*matrix.nonzero(), matrix[matrix > 0], classes, "pixels")
         if self.confusion_matrix:
-            from densevit.evaluation.confusion import write_confusion
-
-            write_confusion(matrix, classes, Path(self.confusion_matrix))
-        exact = torch.from_numpy(matrix).double()
-        hits, predicted, true = exact.diagonal(), exact.sum(0), exact.sum(1)
-        areas = hits, predicted + true - hits, predicted, true
+            confusion.write(Path(self.confusion_matrix))
+        hits, true, predicted = confusion.totals().astype(float)
+        self.review = Review(confusion, dict(IoU=shares(hits, predicted + true - hits)))
+        areas = map(torch.from_numpy, (hits, predicted + true - hits, predicted, true))
         scores = self.total_area_to_metrics(*areas, self.metrics, self.nan_to_num, self.beta)
         overall = dict(aAcc=scores.pop("aAcc")) | {f"m{name}": np.nanmean(x) for name, x in scores.items()}
         cells = [[f"{100 * x:.2f}" for x in column] for column in scores.values()]

@@ -22,10 +22,13 @@ THREADS = {"cpu": 0, "cuda": 3}
 _LARGEST_JPEG_SIDE = 65500
 
 
-def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_score: float = 0.3) -> list[str]:
+def predict_files(
+    predictor: Predictor, jobs: Sequence[Job], out: Path, min_score: float | None = None
+) -> list[str]:
     """Writes the results to `out`, and returns why any image was skipped. `min_score` is for drawing."""
     records = predictor.task.records(predictor.naming, predictor.dataset, [job.path for job in jobs])
     failures = []
+    threshold = predictor.threshold if min_score is None else min_score
     threads = THREADS[predictor.device.type]
 
     def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
@@ -41,7 +44,7 @@ def predict_files(predictor: Predictor, jobs: Sequence[Job], out: Path, min_scor
                 print(f"Skipped: {failures[-1]}", file=sys.stderr)
 
     def save(job: Job, pixels: np.ndarray, result: Any) -> list[dict[str, Any]]:
-        pictures = result.pictures(pixels, min_score)
+        pictures = result.pictures(pixels, threshold)
         files = {kind: _save(picture, kind, out, job) for kind, picture in pictures.items()}
         return records.of_image(job.path, result, files)
 

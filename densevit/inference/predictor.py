@@ -105,6 +105,11 @@ class Predictor:
         """The name of each label."""
         return self.naming.classes
 
+    @property
+    def threshold(self) -> float:
+        """The score from which a detection counts: the one that training chose, or else 0.3."""
+        return self.naming.threshold
+
     def __call__(self, images: Input | Iterable[Input]) -> Any:
         """The result for a path, a PIL image or an array. Several of them, or a folder, give a list."""
         single = str | bytes | os.PathLike | Image.Image | np.ndarray | torch.Tensor

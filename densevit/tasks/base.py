@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from mmengine import Config
 from mmengine.structures import BaseDataElement
+from PIL import Image
 from torch import Tensor
 
 from densevit.configure.overrides import datasets_in, dicts_in
@@ -18,6 +19,7 @@ from densevit.data.discovery.proposal import Stated
 from densevit.data.findings import Findings
 from densevit.data.sources.source import Source
 from densevit.errors import UserError
+from densevit.evaluation.review import Example
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming, Records, Result
 
@@ -106,6 +108,10 @@ class Task(ABC):
     @abstractmethod
     def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
         """Paints a training sample's labels over its image, which was resized by `zoom`."""
+
+    @abstractmethod
+    def compare(self, picture: Image.Image, example: Example, naming: Naming) -> dict[str, Image.Image]:
+        """The report's pictures of one image's mistakes, by their titles."""
 
     def mend(self, config: Config) -> None:  # noqa: B027
         """Replaces or refuses the host's parts that would give this config wrong results without a word."""

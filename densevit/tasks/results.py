@@ -15,6 +15,8 @@ from densevit.data.inputs import Input, read_input
 from densevit.errors import UserError, unknown_name
 from densevit.tasks.drawing import Colour, Overlay
 
+USUAL_THRESHOLD = 0.3  # for weights that hold none
+
 
 class Naming(NamedTuple):
     """Each label's name and colour, and its category id in the training data if the weights say."""
@@ -22,6 +24,7 @@ class Naming(NamedTuple):
     classes: tuple[str, ...]
     palette: tuple[Colour, ...]
     category_ids: tuple[int | str | None, ...] | None = None
+    threshold: float = USUAL_THRESHOLD  # the score from which a detection counts
 
 
 @dataclass(eq=False)

@@ -7,13 +7,13 @@ from typing import Any
 from mmengine import Config
 from mmengine.registry import DATASETS
 
-from densevit.checkpoints.format import class_names
+from densevit.checkpoints.format import class_names, score_threshold
 from densevit.configure.parts import class_counts, test_set_of
 from densevit.console import warn
 from densevit.data.palette import make_palette
 from densevit.errors import UserError
 from densevit.tasks.drawing import Colour
-from densevit.tasks.results import Naming
+from densevit.tasks.results import USUAL_THRESHOLD, Naming
 
 
 def find_naming(config: Config, model: object, meta: Mapping[str, Any]) -> Naming:
@@ -32,7 +32,8 @@ def find_naming(config: Config, model: object, meta: Mapping[str, Any]) -> Namin
     classes += tuple(map(str, range(len(classes), count)))
     ids = tuple(known.get("category_ids") or ())
     colours = _colours(known.get("palette"), len(classes))
-    return Naming(classes, colours, ids if len(ids) == len(classes) else None)
+    threshold = USUAL_THRESHOLD if (stored := score_threshold(meta)) is None else stored
+    return Naming(classes, colours, ids if len(ids) == len(classes) else None, threshold)
 
 
 def _colours(palette: Any, count: int) -> tuple[Colour, ...]:

@@ -15,8 +15,10 @@ FIGURES = ["mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l"]
 FIGURES += ["AR@1", "AR@10", "AR@100", "AR_s@100", "AR_m@100", "AR_l@100"]
 
 
-def evaluate(samples, classes=("cat", "dog"), metric_class=CocoMetric, **options):
+def evaluate(samples, classes=("cat", "dog"), metric_class=CocoMetric, threshold=None, **options):
     metric = metric_class(**options)
+    if threshold is not None:
+        metric.begin_review(threshold)
     metric.dataset_meta = dict(classes=classes, category_ids=[7, 3])
     metric.process(None, samples)
     return metric.evaluate(len(samples))
@@ -149,5 +151,49 @@ def test_the_confusion_matrix_counts_each_object_and_detection_once(tmp_path):
         labels=torch.tensor([0, 1, 0, 0, 1]), scores=torch.tensor([0.9, 0.8, 0.2, 0.9, 0.5])
     )
     empty, missed = dict(perfect(2, 2), objects=[]), perfect(3, 3, slice(0))
-    evaluate([sample, empty, missed], confusion_matrix=str(tmp_path / "confusion.png"))
+    evaluate([sample, empty, missed], threshold=0.3, confusion_matrix=str(tmp_path / "confusion.png"))
     assert (tmp_path / "confusion.csv").read_text().split()[-3:] == ["cat,1,1,4", "dog,0,0,0", "(none),2,1,0"]
+
+
+def test_the_threshold_has_the_best_f1_by_pycocotools_matches(shared):
+    path = str(shared / "data/coco/annotations/instances_val2017.json")
+    truth = COCO(path)
+    samples = [noisy_predictions(truth, image_id) for image_id in list(truth.imgs)[:15]]
+    ids, entries = list(truth.cats), []
+    for sample in samples:
+        found = sample["pred_instances"]
+        boxes = torch.cat([found["bboxes"][:, :2], found["bboxes"][:, 2:] - found["bboxes"][:, :2]], 1)
+        entries += [
+            dict(image_id=sample["img_id"], category_id=ids[label], bbox=box, score=score)
+            for label, box, score in zip(
+                found["labels"], boxes.tolist(), found["scores"].tolist(), strict=True
+            )
+        ]
+    reference = COCOeval(truth, truth.loadRes(entries), "bbox")
+    reference.params.imgIds, reference.params.areaRng = list(truth.imgs)[:15], [[0, 1e10]]
+    reference.evaluate()
+    parts = [part for part in reference.evalImgs if part]
+    scores = np.concatenate([np.array(part["dtScores"])[~part["dtIgnore"][0]] for part in parts])
+    right = np.concatenate([part["dtMatches"][0, ~part["dtIgnore"][0]] > 0 for part in parts])
+    objects = sum((part["gtIgnore"] == 0).sum() for part in parts)
+
+    def f1(threshold):
+        return 2 * right[scores >= threshold].sum() / ((scores >= threshold).sum() + objects)
+
+    metric = CocoMetric(path)
+    metric.dataset_meta = dict(classes=[category["name"] for category in truth.cats.values()])
+    metric.process(None, samples)
+    chosen = metric.evaluate(len(samples))["coco/score_threshold"]
+    assert f1(chosen) == max(map(f1, scores)) > f1(0)
+    metric.begin_review(0.45)
+    metric.process(None, samples)
+    assert metric.evaluate(len(samples))["coco/score_threshold"] == 0.45
+    expected = [right[scores >= 0.45].sum(), objects, (scores >= 0.45).sum()]
+    assert metric.review.confusion.totals().sum(1).tolist() == expected
+
+
+def test_the_threshold_lies_midway_between_right_and_wrong_and_needs_a_hit():
+    sample = perfect(2, found=[0, 1, 0])
+    sample["pred_instances"]["scores"] = torch.tensor([0.9, 0.8, 0.4])
+    assert evaluate([sample])["coco/score_threshold"] == pytest.approx(0.6, abs=0.002)
+    assert "coco/score_threshold" not in evaluate([dict(sample, objects=[])])

@@ -34,6 +34,28 @@ def test_masks_and_boxes_land_on_their_pixels():
     boxes = np.array([[100, 100, 200, 160], [400, 300, 400, 300]], np.float32)
     found = Detections(("a", "b"), PALETTE, np.array([0, 1]), np.array([0.9, 0.5]), boxes, [mask, nothing])
     picture = np.asarray(found.draw(GREEN))
-    assert np.allclose(picture[np.asarray(mask)], tinted(PALETTE[0]), atol=1)
+    assert np.allclose(picture[111:149, 121:179], tinted(PALETTE[0]), atol=1)
+    assert picture[[110, 149, 130, 130], [150, 150, 120, 179]].min() == 255  # its outline
     assert picture[130, [100, 110, 200]].tolist() == [[255, 0, 0], [0, 200, 0], [255, 0, 0]]
     assert np.array_equal(found.above(0.95).draw(GREEN), GREEN)
+
+
+def test_the_background_is_neither_painted_nor_named():
+    labels = np.zeros((300, 400), np.uint8)
+    labels[:, 250:] = 1
+    for name in ("background", "_background_", "Unlabeled"):
+        picture = np.asarray(Segmentation((name, "b"), PALETTE, labels).draw(GREEN))
+        assert (picture[:, :250] == (0, 200, 0)).all()
+        assert np.allclose(picture[-1, -1], tinted(PALETTE[1]), atol=1)
+
+
+def test_a_crowd_of_one_class_stays_apart_and_in_view():
+    corners = [(x, y) for y in range(40, 240, 20) for x in range(0, 400, 20)]
+    masks = [Mask((300, 400), x, y, 20, 20, np.ones((20, 20), bool)) for x, y in corners]
+    boxes = np.array([(x, y, x + 20, y + 20) for x, y in corners], np.float32)
+    found = Detections(("cell",), PALETTE, np.zeros(200, int), np.full(200, 0.9), boxes, masks)
+    picture = np.asarray(found.draw(GREEN)).astype(int)
+    insides = picture[40:240].reshape(10, 20, 20, 20, 3)[:, 3:17, :, 3:17]
+    assert not np.ptp(insides, axis=(1, 3)).any()  # no name lies on any
+    assert (abs(np.diff(insides[:, 0, :, 0], axis=1)).sum(2) > 30).all()
+    assert (picture[:40] == PALETTE[0]).all(2).any()  # but the class is named

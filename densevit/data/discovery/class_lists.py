@@ -37,6 +37,7 @@ _LINE_FORMS = (
     r"(?P<name>.*[^\s,:;=]) *[\s,:;=] *(?P<value>\d+)",
 )
 BACKGROUND = {"background", "bg", "backgroud", "back ground"}
+UNLABELLED = {"void", "ignore", "ignored", "unlabelled", "unlabeled", "unannotated"}
 
 
 class ClassList(NamedTuple):
@@ -75,6 +76,11 @@ def class_list_rank(path: str) -> int | None:
     if not name.endswith((".txt", ".csv", ".names", ".labels", ".json")):
         return None
     return next((rank for rank, form in enumerate(_FILES) if re.fullmatch(form, name)), None)
+
+
+def is_background(name: str) -> bool:
+    """Whether a class of this name is only what the others leave."""
+    return name.strip("_").lower() in BACKGROUND | UNLABELLED
 
 
 def find_class_list(root: Path, labels: list[str]) -> ClassList | None:

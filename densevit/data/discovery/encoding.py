@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from densevit.data.discovery.class_lists import BACKGROUND, ClassList
+from densevit.data.discovery.class_lists import UNLABELLED, ClassList, is_background
 from densevit.data.discovery.roles import spread
 from densevit.data.findings import listing
 from densevit.data.masks import COLOUR, MAX_VALUES, read_codes, value_of
@@ -16,8 +16,6 @@ from densevit.errors import UserError
 
 _MOST_STRAYS = 1000  # the config lists them
 _LOSSY = (".jpg", ".jpeg", ".jfif")
-_UNLABELLED = {"void", "ignore", "ignored", "unlabelled", "unlabeled", "unannotated"}
-_BACKGROUND = BACKGROUND | _UNLABELLED
 
 
 class Encoding(NamedTuple):
@@ -156,7 +154,7 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
         if not listed or len(census.codes) > len(listed.names) + 2:
             _refuse_blends(census)
         classes = _in_order(listed, census, remarks) if listed else _unnamed(census, remarks)
-    void = [code for code, name in classes.items() if name.strip("_").lower() in _UNLABELLED]
+    void = [code for code, name in classes.items() if name.strip("_").lower() in UNLABELLED]
     if most := [code for code in void if census.pixels[code] > census.pixels.total() / 2]:
         remarks.append(
             f"{classes[most[0]]!r} fills most pixels, so it is learnt as the background. If they are really "
@@ -247,7 +245,7 @@ def _in_order(listed: ClassList, census: Census, remarks: list[str]) -> dict[int
     values = set(census.codes) - {-1, 65535} - ({255} if count < 255 else set())
     if len(census.codes) == count and (census.codes == [0, 255] or not values <= set(range(count + 1))):
         return dict(zip(census.codes, names, strict=True))
-    has_background = names[0].strip("_").lower() in _BACKGROUND
+    has_background = is_background(names[0])
     if values <= set(range(count)) and (0 in values or has_background):
         return dict(enumerate(names))
     if values <= set(range(1, count + 1)) and count in values and not has_background:

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 from mmengine import Config
 from mmengine.structures import BaseDataElement
+from PIL import Image
 from torch import Tensor
 
 from densevit.configure.overrides import dicts_in
+from densevit.evaluation.review import Example
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.classification.class_data import use_class_folders
 from densevit.tasks.drawing import Overlay
@@ -50,6 +52,12 @@ class ClassificationTask(Task):
 
     def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
         overlay.write(naming.classes[sample.gt_label], 0, 0, naming.palette[sample.gt_label])
+
+    def compare(self, picture: Image.Image, example: Example, naming: Naming) -> dict[str, Image.Image]:
+        true, found = (
+            f"{naming.classes[n]} ({score:.0%})" for n, score in (example.truth, example.predicted)
+        )
+        return {f"Truth: {true}. Prediction: {found}.": picture}
 
     def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> TopClasses:
         scores = model(inputs, [sample], mode="predict")[0].pred_score.float().cpu()

@@ -16,6 +16,7 @@ from densevit.errors import UserError
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_objects
 from densevit.tasks.detection.coco_results import CocoResults
+from densevit.tasks.detection.comparing import compare_objects
 from densevit.tasks.detection.detections import Detections, Mask, detect_in_windows
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
@@ -38,6 +39,7 @@ class DetectionTask(Task):
     find_data = staticmethod(use_objects)
     adapt_to_labels = staticmethod(adapt_detector)
     check = staticmethod(check_objects)
+    compare = staticmethod(compare_objects)
     in_windows = staticmethod(detect_in_windows)
 
     def varying_sizes(self, training: bool) -> bool:
@@ -70,9 +72,9 @@ class DetectionTask(Task):
             for index, label in enumerate(objects.labels.tolist() if "labels" in objects else ()):
                 if "masks" in objects:
                     inside = overlay.resized(objects.masks[index].to_ndarray()[0].astype(np.uint8))
-                    overlay.tint(inside, 0, 0, naming.palette[label])
+                    overlay.tint(inside, 0, 0, overlay.shade(naming.palette[label]))
                 corners = np.asarray(objects.bboxes[index].numpy()).reshape(4)
-                overlay.frame(corners * zoom, naming.classes[label] + suffix, naming.palette[label])
+                overlay.frame(corners * zoom, naming.classes[label], naming.palette[label], suffix)
 
     def mend(self, config: Config) -> None:
         pads = "Pad" in map(type_name, steps_for_testing(config))
@@ -126,7 +128,7 @@ class DetectionTask(Task):
             if not boxes.any():  # SOLO and its kin find masks alone
                 corners = [(m.left, m.top, m.left + m.width, m.top + m.height) for m in masks]
                 boxes[:] = np.reshape(corners, (-1, 4))
-        result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks)
+        result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks, naming.threshold)
         return result[np.argsort(-scores, kind="stable")]
 
 

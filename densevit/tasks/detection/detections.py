@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.ops import batched_nms
 
 from densevit.tasks.drawing import Overlay
-from densevit.tasks.results import Scored
+from densevit.tasks.results import USUAL_THRESHOLD, Scored
 from densevit.tasks.tiling import windows
 
 SAME_OBJECT_IOU = 0.5
@@ -48,6 +48,11 @@ class Detections(Scored):
 
     boxes: np.ndarray
     masks: list[Mask] | None
+    threshold: float = USUAL_THRESHOLD  # the model's
+
+    def above(self, score: float | None = None) -> Self:
+        """Those that score at least `score`, which is by default the model's threshold."""
+        return super().above(self.threshold if score is None else score)
 
     def pictures(self, pixels: np.ndarray, min_score: float) -> dict[str, Image.Image]:
         return dict(overlay=self.above(min_score).draw_over(pixels))
@@ -58,9 +63,9 @@ class Detections(Scored):
 
     def _paint(self, overlay: Overlay) -> None:
         for label, mask in zip(self.labels, self.masks or (), strict=False):
-            overlay.tint(mask.crop, mask.left, mask.top, self.palette[label])
+            overlay.tint(mask.crop, mask.left, mask.top, overlay.shade(self.palette[label]))
         for label, score, box in zip(self.labels, self.scores, self.boxes, strict=True):
-            overlay.frame(box, f"{self.classes[label]} {score:.0%}", self.palette[label])
+            overlay.frame(box, self.classes[label], self.palette[label], f" {score:.0%}")
 
 
 def detect_in_windows(

@@ -14,7 +14,7 @@ from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
 from densevit.tasks.segmentation.fast_steps import with_fast_steps
-from densevit.tasks.segmentation.label_map import Segmentation, segment_in_windows
+from densevit.tasks.segmentation.label_map import Segmentation, compare_maps, paint_truth, segment_in_windows
 from densevit.tasks.segmentation.mask_data import check_masks, use_masks
 from densevit.tasks.segmentation.mending import mend_segmentor
 
@@ -29,6 +29,7 @@ class SegmentationTask(Task):
     check = staticmethod(check_masks)
     mend = staticmethod(mend_segmentor)
     train_loader = staticmethod(with_fast_steps)
+    compare = staticmethod(compare_maps)
     in_windows = staticmethod(segment_in_windows)
 
     def varying_sizes(self, training: bool) -> bool:
@@ -50,11 +51,8 @@ class SegmentationTask(Task):
 
     def draw_labels(self, overlay: Overlay, sample: Any, zoom: float, naming: Naming) -> None:
         if "data" in sample.get("gt_sem_seg", ()):
-            names, colours = [*naming.classes, "(ignored)"], [*naming.palette, (0, 0, 0)]
             labels = sample.gt_sem_seg.data[0].clamp(max=len(naming.classes))
-            labels = overlay.resized(labels.numpy().astype(np.uint16))
-            overlay.tint_classes(labels, colours)
-            overlay.name_classes(labels, names, colours)
+            paint_truth(overlay, labels.numpy().astype(np.uint16), naming)
 
     def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Segmentation:
         from densevit.models.segmentation.segmentor import EncoderDecoder

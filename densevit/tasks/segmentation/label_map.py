@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from densevit.evaluation.confusion import WRONG
+from densevit.evaluation.review import Example
 from densevit.tasks.drawing import Overlay
-from densevit.tasks.results import Result
+from densevit.tasks.results import Naming, Result
 from densevit.tasks.tiling import windows
 
 
@@ -58,8 +60,23 @@ class Segmentation(Result):
         return [dict(label=k, name=self.classes[k], pixels=area) for k, area in self.areas.items()]
 
     def _paint(self, overlay: Overlay) -> None:
-        overlay.tint_classes(self.labels, self.palette)
-        overlay.name_classes(self.labels, self.classes, self.palette)
+        overlay.paint_classes(self.labels, self.classes, self.palette)
+
+
+def paint_truth(overlay: Overlay, labels: np.ndarray, naming: Naming) -> None:
+    """Ignored pixels have the label after the last."""
+    names, colours = [*naming.classes, "(ignored)"], [*naming.palette, (0, 0, 0)]
+    overlay.paint_classes(overlay.resized(labels), names, colours)
+
+
+def compare_maps(picture: Image.Image, example: Example, naming: Naming) -> dict[str, Image.Image]:
+    truth, found = Overlay(np.array(picture)), Overlay(np.array(picture))
+    paint_truth(truth, example.truth, naming)
+    paint_truth(found, example.predicted, naming)
+    mistakes = Overlay(np.array(picture.convert("L").convert("RGB")))
+    wrong = (example.truth != example.predicted) & (example.truth < len(naming.classes))
+    mistakes.pixels[mistakes.resized(wrong.view(np.uint8)) > 0] = WRONG
+    return {"Truth": truth.finish(), "Prediction": found.finish(), "Wrong pixels": mistakes.finish()}
 
 
 def segment_in_windows(
