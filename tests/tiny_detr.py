@@ -91,3 +91,9 @@ def batch(sizes=((97, 130), (120, 75)), objects=(3, 5)):
 
 def total(losses):
     return sum(value for key, value in losses.items() if "loss" in key)
+
+
+def same_points(*size, device=None):
+    """Stands in for torch.rand, and gives every mask the same points, whatever the order of the draws."""
+    size = size[0] if len(size) == 1 else size
+    return torch.empty(size[-2:]).uniform_(generator=torch.Generator().manual_seed(0)).expand(size).clone()

@@ -8,6 +8,7 @@ from mmengine import Config
 from mmengine.utils import to_2tuple
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from densevit.adapt.head_swap import swap_head
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
 from densevit.adapt.rewiring import Incompatible, rewire
@@ -71,6 +72,7 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
     changes += _regularise(old, new, backbone)
     changes += _set_weights(config, model, new, backbone)
     model["backbone"] = new
+    changes += swap_head(model, config.default_scope)
     changes += swap_optimiser(config, backbone)
     import_densevit(config)
     return changes

@@ -51,6 +51,7 @@ def _rows() -> Iterator[Row]:
 
     yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.15)
     yield Row("detr-loss", detr_loss, 5, 6, synchronisations=1)
+    yield Row("dino-train", partial(step, "dino_r50_coco", COCO, (2, 1)), 1.5, 1.3, synchronisations=2)
     yield Row("sasa", sasa_layer, 5, 2, dict(working_memory=0.2))
     yield Row("evaluation", coco_scoring, cpu=30)
     yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)

@@ -17,6 +17,7 @@ STOCK = {
     ),
     "swin_maskrcnn_coco": "mmdet::swin/mask-rcnn_swin-t-p4-w7_fpn_1x_coco.py",
     "detr_r50_coco": "mmdet::detr/detr_r50_8xb2-150e_coco.py",
+    "dino_r50_coco": "mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py",
 }
 MISSING = "no peer: give the authors' MPViT with --against"
 

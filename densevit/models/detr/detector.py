@@ -17,7 +17,7 @@ from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.parts import build_part
 from densevit.models.detr.positions import padding_mask
-from densevit.models.detr.samples import targets_of
+from densevit.models.detr.samples import targets_of, unpadded_sizes
 from densevit.models.detr.transformer import DETRTransformer
 from densevit.ops.upload import upload
 from densevit.registry import MODELS
@@ -70,7 +70,7 @@ class DETR(BaseDetector):
 
     def _forward(self, images: Tensor, samples: list[DetDataSample] | None = None) -> tuple[Tensor, Tensor]:
         """Every decoder layer's logits and boxes."""
-        return self.heads(self.decode(images, _unpadded_sizes(images, samples or [])))
+        return self.heads(self.decode(images, unpadded_sizes(samples or [], images.shape[2:], images.device)))
 
     def loss(self, images: Tensor, samples: list[DetDataSample]) -> dict[str, Tensor]:
         targets = targets_of(
@@ -81,7 +81,8 @@ class DETR(BaseDetector):
     def predict(
         self, images: Tensor, samples: list[DetDataSample], rescale: bool = True
     ) -> list[DetDataSample]:
-        logits, boxes = self.heads(self.decode(images, _unpadded_sizes(images, samples))[-1])
+        states = self.decode(images, unpadded_sizes(samples, images.shape[2:], images.device))
+        logits, boxes = self.heads(states[-1])
         sizes = []
         for sample in samples:
             x_scale, y_scale = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
@@ -132,9 +133,3 @@ class DETR(BaseDetector):
             del state_dict[key]
         state_dict.update({prefix + key: value for key, value in result.given.items()})
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _unpadded_sizes(images: Tensor, samples: list[DetDataSample]) -> Tensor | None:
-    """None if nothing is padded, because attention without a mask is faster."""
-    sizes = [tuple(sample.img_shape[:2]) for sample in samples]
-    return None if all(size == images.shape[2:] for size in sizes) else upload(sizes, images.device)

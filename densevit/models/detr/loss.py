@@ -66,10 +66,13 @@ class HungarianLoss(nn.Module):
         targets: Targets,
         masks: Masks | None = None,
         groups: int = 1,
+        count: int | None = None,
     ) -> Terms:
         """`logits` is (layers, batch, queries, classes) and `boxes` is (layers, batch, queries, 4).
 
-        The queries are `groups` equal runs, each matched to all objects (Chen et al., 2023).
+        The queries are `groups` equal runs, each matched to all objects (Chen et al., 2023). Sums
+        over matches are divided by the number of objects in all groups, or else by `count`.
+
         The loss is the sum of the entries named loss_*: the last layer's terms, and in `loss_aux` those of
         all earlier layers. The two errors are the last layer's, for the log.
         """
@@ -78,10 +81,7 @@ class HungarianLoss(nn.Module):
                 "This model learns masks, and its data gives none. Load them with with_mask=True."
             )
         pairs = targets.pairs(logits.shape[2], groups)
-        # Mask2Former counts the matched objects, and the models with boxes count them all.
-        divisor = objects_per_rank(
-            sum(pairs) if boxes is None else len(targets.labels) * groups, logits.device
-        )
+        divisor = objects_per_rank(len(targets.labels) * groups if count is None else count, logits.device)
         extras = () if masks is None and groups == 1 else (masks, groups)
         matches = self.matcher(logits, boxes, targets, *extras)
         terms, errors = self.terms(logits, boxes, *targets[:3], matches, divisor)
@@ -146,7 +146,7 @@ class HungarianLoss(nn.Module):
         wrong = (logits[matched].argmax(1) != labels).sum()
         return {
             "class_error": wrong * 100 / max(len(labels), 1),
-            "cardinality_error": surplus.view(batch, -1).sum(1).abs().mean(),
+            "cardinality_error": surplus.view(batch, len(logits) // batch).sum(1).abs().mean(),
         }
 
 

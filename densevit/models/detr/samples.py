@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
+from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
+from torch import Tensor
 
 from densevit.models.detr.boxes import xyxy_to_cxcywh
 from densevit.models.detr.matcher import Targets
@@ -14,3 +17,11 @@ def targets_of(instances: Sequence[InstanceData], sizes: Sequence[Sequence[int]]
     targets = Targets.of([truth.labels for truth in instances], [truth.bboxes for truth in instances])
     extents = upload([[width, height] * 2 for height, width, *_ in sizes], targets.boxes.device)
     return targets._replace(boxes=xyxy_to_cxcywh(targets.boxes / extents[targets.images]))
+
+
+def unpadded_sizes(
+    samples: Sequence[DetDataSample], padded: Sequence[int], device: torch.device
+) -> Tensor | None:
+    """Each image's (height, width). None if nothing is padded, because attention without a mask is faster."""
+    sizes = [tuple(sample.img_shape[:2]) for sample in samples]
+    return None if all(size == tuple(padded) for size in sizes) else upload(sizes, device)

@@ -125,7 +125,7 @@ def test_our_head_in_a_stock_config_follows_its_weights():
     [
         ("bbox_head.loss_cls.use_sigmoid", True, "loss_cls"),
         ("bbox_head.loss_iou.type", "DIoULoss", "loss_iou"),
-        ("train_cfg.assigner.match_costs", [dict(type="FocalLossCost")], "match_costs"),
+        ("train_cfg.assigner.match_costs", [dict(type="BBoxL1Cost")], "match_costs"),
     ],
 )
 def test_our_head_refuses_settings_for_another_loss(option, value, named):

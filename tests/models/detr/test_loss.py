@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from tiny_detr import random_boxes, total
+from tiny_detr import random_boxes, same_points, total
 from torch import distributed, multiprocessing
 
 import densevit
@@ -133,11 +133,6 @@ def test_two_processes_divide_box_terms_by_the_mean_number_of_objects(tmp_path):
             torch.testing.assert_close(losses["loss_cls"], alone["loss_cls"])
             torch.testing.assert_close(losses["loss_bbox"], alone["loss_bbox"] * ratio)
             torch.testing.assert_close(losses["loss_iou"], alone["loss_iou"] * ratio)
-
-
-def same_points(*size, device=None):
-    """Stands in for torch.rand, and gives every mask the same points, whatever the order of the draws."""
-    return torch.empty(size[-2:]).uniform_(generator=torch.Generator().manual_seed(0)).expand(size).clone()
 
 
 @pytest.mark.parametrize("counts", [(3, 0, 2), (1, 4, 1)])
