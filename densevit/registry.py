@@ -47,6 +47,7 @@ MODELS = LazyRegistry(
     "models.classification",
     "models.segmentation",
     "models.detr",
+    "models.rfdetr",
     "models.detection",
 )
 TASK_UTILS = LazyRegistry(root.TASK_UTILS, "models.detr", "models.detection")

@@ -1,7 +1,7 @@
 """DETR's weights from the layouts of the original, transformers and mmdet."""
 
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.renaming import Rule, rename
+from densevit.checkpoints.renaming import Rule, rename, split_in_proj
 
 # The released class layers have a row for each COCO id up to 90, and these ids name no category.
 UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
@@ -69,17 +69,6 @@ def convert_detr(state: State, num_classes: int) -> State:
     rules = next((rules for marker, rules in _LAYOUTS.items() if marker in state), None)
     if rules is None:
         return state
-    converted: State = {}
-    for key, value in rename(state, rules + _INSIDE_LAYERS).items():
-        attention, packed, kind = key.partition(".in_proj_")
-        if packed and key.startswith("transformer."):
-            converted |= {
-                f"{attention}.{name}.{kind}": x for name, x in zip("qkv", value.chunk(3), strict=True)
-            }
-        elif (
-            key.startswith("heads.classes.") and (len(value), num_classes) == (92, 80) and rules is not _MMDET
-        ):
-            converted[key] = value[COCO_ROWS]
-        else:
-            converted[key] = value
-    return converted
+    state = split_in_proj(rename(state, rules + _INSIDE_LAYERS), "transformer.")
+    by_id = [key for key in state if key.startswith("heads.classes.") and len(state[key]) == 92]
+    return state | {key: state[key][COCO_ROWS] for key in by_id if num_classes == 80 and rules is not _MMDET}

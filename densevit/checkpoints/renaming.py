@@ -29,3 +29,12 @@ def join_qkv(state: State) -> State:
         if all(part in state for part in parts):
             state[key.replace(".q.", ".qkv.")] = torch.cat([state.pop(part) for part in parts])
     return state
+
+
+def split_in_proj(state: State, prefix: str) -> State:
+    """Parts the joint projection of each nn.MultiheadAttention under `prefix` into q, k and v."""
+    state = dict(state)
+    for key in [key for key in state if key.startswith(prefix) and ".in_proj_" in key]:
+        parts = zip("qkv", state.pop(key).chunk(3), strict=True)
+        state |= {key.replace(".in_proj_", f".{name}."): part for name, part in parts}
+    return state

@@ -24,14 +24,14 @@ def resize_table(
     """A learned 1 x N x C table for another grid, by bicubic interpolation."""
     planes = table.mT.unflatten(2, grid).to(torch.promote_types(table.dtype, torch.float32))
     if antialias:  # as products, since torch's own operation does not export
-        down, across = (_cubic_filter(old, new, planes) for old, new in zip(grid, new_grid, strict=True))
+        down, across = (cubic_filter(old, new, planes) for old, new in zip(grid, new_grid, strict=True))
         planes = down @ planes @ across.T
     else:
         planes = F.interpolate(planes, new_grid, mode="bicubic", align_corners=False)
     return planes.flatten(2).mT.to(table.dtype)
 
 
-def _cubic_filter(old: int, new: int, like: Tensor) -> Tensor:
+def cubic_filter(old: int, new: int, like: Tensor) -> Tensor:
     """The new x old weights of Keys' cubic with a = -0.5, which widens where it shrinks an axis."""
     sources, targets = (torch.arange(n, dtype=like.dtype, device=like.device) + 0.5 for n in (old, new))
     step = old / (targets[-1] + 0.5)

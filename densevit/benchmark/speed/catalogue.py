@@ -9,6 +9,7 @@ from densevit.benchmark.speed.children import gpu_tests
 from densevit.benchmark.speed.coco_scoring import coco_scoring
 from densevit.benchmark.speed.kernel_calls import KERNELS
 from densevit.benchmark.speed.operators import detr_loss, kernel, sasa_layer
+from densevit.benchmark.speed.rfdetr import rfdetr_step
 from densevit.benchmark.speed.row import Row
 from densevit.benchmark.speed.whole_models import precision_gain, step
 from densevit.benchmark.speed.whole_runs import loading, whole_run
@@ -52,6 +53,10 @@ def _rows() -> Iterator[Row]:
     yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.15)
     yield Row("detr-loss", detr_loss, 5, 6, synchronisations=1)
     yield Row("dino-train", partial(step, "dino_r50_coco", COCO, (2, 1)), 1.5, 1.3, synchronisations=2)
+    for name, config in (("rfdetr", "rfdetr_small_coco"), ("rfdetr-seg", "rfdetr_seg_small_coco")):
+        yield Row(f"{name}-train", partial(rfdetr_step, config, (4, 1)), 2, 1.5, synchronisations=1)
+        predict = partial(rfdetr_step, config, (1, 1), training=False)
+        yield Row(f"{name}-predict", predict, 2, 1.5, synchronisations=1)
     yield Row("sasa", sasa_layer, 5, 2, dict(working_memory=0.2))
     yield Row("evaluation", coco_scoring, cpu=30)
     yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)

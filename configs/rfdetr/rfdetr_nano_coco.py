@@ -1,0 +1,3 @@
+_base_ = "rfdetr_small_coco.py"
+crop_size = (384, 384)
+model = dict(backbone=dict(image_size=384), decoder_layers=2)

@@ -1,0 +1,7 @@
+_base_ = "rfdetr_small_coco.py"
+crop_size = (384, 384)
+model = dict(backbone=dict(patch=12, image_size=384), mask_head=True, decoder_layers=4, num_queries=100)
+train_pipeline = _base_.train_pipeline
+train_pipeline[1]["with_mask"] = True
+train_pipeline[3]["scale"] = crop_size
+val_evaluator = dict(metric=["bbox", "segm"])
