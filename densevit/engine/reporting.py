@@ -27,10 +27,9 @@ class Reporter:
 
     def __init__(self, trained: TrainedModel, name: str, loop: Evaluation) -> None:
         self.trained, self.name, self.task = trained, name, task_of(trained.config)
-        self.split = tested_split(trained.config)
         self.root = os.path.abspath(test_set_of(trained.config).get("data_root") or "")
-        count = len(loop.dataloader.dataset)
-        self.data = f"the {self.split} split: {count:,} image{'s' * (count != 1)} in {self.root}"
+        split, count = tested_split(trained.config), len(loop.dataloader.dataset)
+        self.data = f"the {split} split: {count:,} image{'s' * (count != 1)} in {self.root}"
         self.metric = next(
             (each for each in loop.evaluator.metrics if isinstance(each, Reviewer)), Reviewer()
         )
@@ -53,7 +52,8 @@ class Reporter:
         heading = Heading(self.name, self.data, headline, scores, threshold, is_stored)
         write_report(path, heading, review, [*map(self._compare, examples)])
         if review and threshold is not None:
-            say(f"From a score of {threshold:g}, {review.confusion.summary()}.")
+            origin = "stored" if is_stored else "default"
+            say(f"At the {origin} threshold of {threshold:g}, {review.confusion.summary()}.")
 
     def _compare(self, example: Example) -> Comparison:
         name, pixels = str(example.path or "").removeprefix(os.path.join(self.root, "")), example.pixels

@@ -75,7 +75,6 @@ def test(
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()
         }
-        metrics["split"] = reporter.split
         if teacher := trained.meta.get("distilled_from"):
             metrics["distilled_from"] = str(teacher)
             say(f"These weights were distilled from {teacher}")

@@ -29,7 +29,7 @@ class CocoMetric(Reviewer, BaseMetric):
     """pycocotools' twelve figures, unrounded, over the images that were predicted. Logs each class's AP.
 
     It also gives `score_threshold`, the score from which detections have the highest F1 at an IoU of 0.5.
-    A review gives the model's own instead, since that must not be chosen on test data.
+    A review counts from the model's own instead, since that must not be chosen on test data.
 
     Args:
         ann_file: The ground truth. Without it, each sample brings its own, as `objects`.
@@ -135,19 +135,20 @@ class CocoMetric(Reviewer, BaseMetric):
     ) -> dict[str, float]:
         classes, matchings = self.dataset_meta["classes"], [*map(Matching, images)]
         curve = curve_of(matchings)
-        threshold = curve.best() if self.threshold is None else self.threshold
+        best = curve.best()
+        threshold = (best or 0) if self.threshold is None else self.threshold
         if self.worst or self.confusion_matrix:
-            true, predicted = np.hstack([each.confusions(threshold or 0, len(classes)) for each in matchings])
+            true, predicted = np.hstack([each.confusions(threshold, len(classes)) for each in matchings])
             self.review = Review(Confusion.of(true, predicted, 1, classes, "objects", True), columns, curve)
             if self.confusion_matrix:
                 self.review.confusion.write(Path(self.confusion_matrix))
         if self.worst:
             for each in matchings:
-                verdicts = each.verdicts(threshold or 0)
+                verdicts = each.verdicts(threshold)
                 right, wrong, missed = map(np.count_nonzero, verdicts)
                 note = f"{right:,} right, {wrong:,} wrong and {missed:,} missed."
                 self.worst.offer(wrong + missed, Example, each.image.path, note, each, verdicts)
-        return {} if threshold is None else dict(score_threshold=threshold)
+        return {} if best is None else dict(score_threshold=best)
 
     @cached_property
     def _file(self) -> tuple[CocoFile, dict[int | str, CocoImage]]:

@@ -13,7 +13,7 @@ from densevit.ops import backend
 def test_test_repeats_the_validation_score_at_any_backend(upernet, finished, tmp_path, capsys):
     (validated,) = history(finished)["val"]
     scores = score(upernet, tmp_path, finished / "best.pth", "--confusion-matrix", "--backend", "plain")
-    assert scores | {"step": 4} == validated | {"split": "val"}
+    assert scores | {"step": 4} == validated
     assert "balloon" in capsys.readouterr().out
     assert (tmp_path / "confusion.png").is_file() and not backend.is_plain()
 

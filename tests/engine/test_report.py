@@ -44,7 +44,7 @@ def test_each_split_is_scored_and_named(upernet, finished, tmp_path, capsys):
     for flags, split, count in (([], "val", 3), (["--split", "train"], "train", 6)):
         scores = score(upernet, tmp_path, finished / "best.pth", *flags)
         page, line = Page(tmp_path), f"the {split} split: {count} images"
-        assert scores["split"] == split and line in capsys.readouterr().out and line in page.text
+        assert line in capsys.readouterr().out and line in page.text
         assert len(page.pictures) == 3 * count and f"{scores['mIoU']:.1f}" in page.texts
         wrong = [float(text.partition("%")[0]) for text in page.texts if "labelled pixels" in text]
         assert wrong == sorted(wrong, reverse=True)
@@ -74,8 +74,9 @@ def test_the_threshold_goes_from_validation_to_the_report_and_predictions(mask_r
     found = densevit.Predictor(best, device="cpu")(image)
     assert found.threshold == chosen != 0.3 and len(found.above()) == (found.scores >= chosen).sum()
 
-    assert densevit.test(best, split="train", work_dir=tmp_path)["coco/score_threshold"] == chosen
+    densevit.test(best, split="train", work_dir=tmp_path)
     page = Page(tmp_path)
+    assert page.texts[page.texts.index("score threshold") - 1] == str(chosen)
     assert "Training chose" in page.text and "polyline" in page.tags and len(page.pictures) == 2 * 10
 
     def overlay(*flags):

@@ -187,7 +187,7 @@ def test_the_threshold_has_the_best_f1_by_pycocotools_matches(shared):
     assert f1(chosen) == max(map(f1, scores)) > f1(0)
     metric.begin_review(0.45)
     metric.process(None, samples)
-    assert metric.evaluate(len(samples))["coco/score_threshold"] == 0.45
+    assert metric.evaluate(len(samples))["coco/score_threshold"] == chosen
     expected = [right[scores >= 0.45].sum(), objects, (scores >= 0.45).sum()]
     assert metric.review.confusion.totals().sum(1).tolist() == expected
 
