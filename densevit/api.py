@@ -13,13 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from densevit.errors import UserError
+from densevit.errors import UserError, unknown_name
 
 if TYPE_CHECKING:
     from mmengine import Config
 
     from densevit.adapt.data_report import DataSummary
-    from densevit.inference.export import Exported
+    from densevit.inference.export.writing import Exported
 
 AnyPath = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -217,6 +217,8 @@ def export(
     *,
     out: AnyPath | None = None,
     size: tuple[int, int] | None = None,
+    precision: str = "fp32",
+    data_root: AnyPath | None = None,
     backbone_only: bool = False,
     cfg_options: Options = None,
 ) -> Exported:
@@ -225,9 +227,14 @@ def export(
     Args:
         out: a new file; by default the weights' name with .onnx, in the current folder.
         size: fixes the input to one image of this height and width.
+        precision: "fp32", "fp16" or "int8". The last two must keep the score on the validation data.
+        data_root: the data, in place of the config's. With it, an fp32 file is scored too.
     """
-    if not all(find_spec(name) for name in ("onnx", "onnxruntime", "onnxscript")):
-        raise UserError("Export needs three more packages. Run `pip install onnx onnxruntime onnxscript`.")
+    if precision not in ("fp32", "fp16", "int8"):
+        raise unknown_name("precision", precision, ("fp32", "fp16", "int8"))
+    needed = ["onnx", "onnxruntime", "onnxscript", *["nncf"] * (precision == "int8")]
+    if missing := " ".join(name for name in needed if not find_spec(name)):
+        raise UserError(f"This export needs more packages. Run `pip install {missing}`.")
     if size and not all(32 <= side <= 8192 for side in size):
         raise UserError("--size takes a height and a width from 32 to 8192.")
     source = weights or (config if isinstance(config, str | os.PathLike) else "model")
@@ -236,14 +243,25 @@ def export(
         raise UserError(f"{path} exists. Delete it, or give --out another file's name.")
 
     from densevit.engine.session import session
-    from densevit.inference.export import write_onnx
-    from densevit.inference.networks import network_of
+    from densevit.inference.export.networks import is_backbone, named_backbone, network_of
+    from densevit.inference.export.proof import Proof
+    from densevit.inference.export.writing import write_onnx
+    from densevit.runtimes.file import is_export
 
+    scored = bool(data_root) or precision != "fp32"
+    if is_export(source):
+        raise UserError(f"{source} is an export already. Give the checkpoint that it was made from.")
+    if scored and (backbone_only or is_backbone(config)):
+        raise UserError("A backbone has no score to keep, so it takes neither --precision nor --data-root.")
     with session():
-        network = network_of(config, weights, cfg_options, backbone_only)
-        print("Exporting and checking, which can take a few minutes.", flush=True)
+        if is_backbone(config):
+            network = named_backbone(str(config), weights, cfg_options)
+        else:
+            network = network_of(config, weights, cfg_options, data_root, backbone_only)
+        proof = Proof(network.trained, source, precision) if scored and network.trained else None
+        print("Exporting and checking.", flush=True)
         try:
-            result = write_onnx(network, path, size)
+            result = write_onnx(network, path, size, proof)
         except OSError as error:
             raise UserError(f"Could not write {path}: {error}. Give --out another place.") from error
     print(result)

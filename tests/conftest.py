@@ -9,6 +9,9 @@ from hypothesis import settings
 from loopback import serving
 
 import densevit  # noqa: F401  (supplies mmcv's operations before a test imports mmdet or mmseg)
+from densevit.runtimes.libraries import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)  # for the tests and snippets that import a runtime themselves
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

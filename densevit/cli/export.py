@@ -1,4 +1,4 @@
-"""Write a backbone, UperNet or DETR as ONNX, checked against torch in ONNX Runtime.
+"""Write a model or a backbone as ONNX, checked against torch. `predict` and `test` take the file as a MODEL.
 
 The graph takes `images`: float32 RGB from 0 to 255, batch x 3 x height x width.
 """
@@ -6,7 +6,7 @@ The graph takes `images`: float32 RGB from 0 to 255, batch x 3 x height x width.
 from argparse import ArgumentParser, Namespace
 
 from densevit import api
-from densevit.cli._options import add_cfg_options, add_model, arguments
+from densevit.cli._options import add_data, add_model, arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,8 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar=("HEIGHT", "WIDTH"),
         help="fix the input to one image of this size",
     )
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "fp16", "int8"],
+        default="fp32",
+        help="fp16 and int8 are written only if they keep the score on the validation data",
+    )
     parser.add_argument("--backbone-only", action="store_true", help="export the config's backbone alone")
-    add_cfg_options(parser)
+    add_data(parser)
 
 
 def run(args: Namespace) -> None:

@@ -16,7 +16,10 @@ from densevit.configure.merging import dotted, nested
 from densevit.configure.variables import KNOWN, inherit
 from densevit.errors import UserError, unknown_name
 
-_CONFIGS, _WEIGHTS = (".py", ".json", ".yaml", ".yml"), (".pth", ".pt", ".ckpt", ".safetensors", ".bin")
+_CONFIGS, _WEIGHTS = (
+    (".py", ".json", ".yaml", ".yml"),
+    (".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".onnx"),
+)
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +44,15 @@ def pad_to_multiple(x: Tensor, size: int) -> Tensor:
     """Adds zeros below and to the right of B x H x W x C tokens."""
     below, right = ((side + size - 1) // size * size - side for side in x.shape[1:3])
     # While tracing, a branch on the size would tie the graph to it.
-    return F.pad(x, (0, 0, 0, right, 0, below)) if torch.compiler.is_compiling() or below or right else x
+    traced = torch.compiler.is_compiling() or backend.is_exporting()
+    return F.pad(x, (0, 0, 0, right, 0, below)) if traced or below or right else x
 
 
 def pad_to_at_least(x: Tensor, size: int) -> Tensor:
     """Adds zeros below and to the right of B x H x W x C tokens that do not fill one patch."""
     if not backend.is_plain() and x.shape[1] >= size and x.shape[2] >= size:
         return x
-    below, right = (cast(int, torch.sym_max(size - side, 0)) for side in x.shape[1:3])
+    below, right = ((size - side + abs(size - side)) // 2 for side in x.shape[1:3])  # a max that is traced
     return F.pad(x, (0, 0, 0, right, 0, below))
 
 

@@ -72,6 +72,11 @@ def is_plain() -> bool:
     return _selected == "plain"
 
 
+def is_exporting() -> bool:
+    """Whether the definitions are being traced, bar those that have a form in `ops.onnx`."""
+    return is_plain() and torch.jit.is_tracing()
+
+
 def is_eager_cpu(tensor: torch.Tensor) -> bool:
     """Whether an operation on `tensor` may take a path from `ops.cpu`."""
     return tensor.is_cpu and not (is_plain() or torch.compiler.is_compiling())

@@ -5,6 +5,7 @@ import torchvision
 from torch import Tensor
 
 from densevit.ops import backend
+from densevit.ops.onnx import boxes as onnx
 
 BOXES_AT_ONCE = 2**15  # on a GPU, where torchvision holds a bit for each pair
 
@@ -24,6 +25,8 @@ def nms_mask(boxes: Tensor, classes: Tensor, threshold: float) -> Tensor:
 
     Each set in `boxes` [sets, N, 4] is in order of falling score. A negative class leaves its box out.
     """
+    if backend.is_exporting():
+        return onnx.nms_mask(boxes, classes, threshold)
     if backend.uses_kernel(nms_mask, boxes, classes, threshold):
         from densevit.ops.triton import nms as kernel
 

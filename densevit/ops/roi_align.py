@@ -9,6 +9,7 @@ import torchvision
 from torch import Tensor
 
 from densevit.ops import backend
+from densevit.ops.onnx import boxes as onnx
 from densevit.ops.sparse_roi_align import sparse_roi_align
 from densevit.ops.upload import upload
 
@@ -31,6 +32,8 @@ def pyramid_roi_align(
 
     The result is channels-last in memory. Positions and sums are in float32 at least.
     """
+    if backend.is_exporting():
+        return onnx.pyramid_roi_align(maps, strides, rois, levels, size, sampling_ratio, aligned)
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     rois = rois.detach().to(dtype).nan_to_num(0, 0, 0)
     if len(rois) == 0:  # every map still gets its gradient, of zeros

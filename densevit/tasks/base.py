@@ -133,7 +133,3 @@ class Task(ABC):
     @abstractmethod
     def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Result:
         """Runs the model on one preprocessed image, in memory that a large photo can afford."""
-
-    def graph(self, model: Any) -> Callable[[Tensor], dict[str, Tensor]] | None:
-        """What to export: named tensors from a normalised batch. Our models say it by a method `exported`."""
-        return getattr(model, "exported", None)

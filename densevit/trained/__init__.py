@@ -22,8 +22,10 @@ from densevit.configure.parts import image_kind_of, require_parts, test_set_of
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
+from densevit.runtimes.file import ExportedFile, is_export
 from densevit.tasks import task_of
 from densevit.tasks.results import Naming
+from densevit.trained.exports import exported_model
 from densevit.trained.naming import find_naming
 from densevit.trained.reconciling import reconcile
 from densevit.trained.size_limit import SizeLimit
@@ -43,6 +45,10 @@ class ModelFile(os.PathLike[str]):
 
     @cached_property
     def checkpoint(self) -> dict[str, Any]:
+        """For an export, only its `meta`, and the file as `export`."""
+        if is_export(self.source):
+            export = ExportedFile(self.source)
+            return dict(meta=export.meta, export=export)
         return read_checkpoint(self.source)
 
     def config(self, options: Mapping[str, Any] | None, with_data: bool) -> Config:
@@ -110,6 +116,18 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
     check_meta(checkpoint, weights)
     config = deepcopy(config)
     overruled, changed = ([], []) if backbone_only else reconcile(config, checkpoint, weights)
+    if is_export(weights):
+        model = exported_model(config, checkpoint["export"], changed)
+    else:
+        model = _filled_model(config, weights, checkpoint, backbone_only)
+    for line in overruled:
+        warn(f"{line}, which is used.")
+    for line in changed:
+        say(line)
+    return TrainedModel(config, model, meta_of(checkpoint))
+
+
+def _filled_model(config: Config, weights: Source, checkpoint: dict[str, Any], backbone_only: bool) -> Any:
     with building("model"), SizeLimit(weights_in(checkpoint), weights):
         model = build_model(config).eval()
     if not backbone_only:
@@ -117,8 +135,4 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
     elif hasattr(model, "backbone"):
         load_backbone(model.backbone, weights, checkpoint)
         adopt_normalisation(model, weights, checkpoint)
-    for line in overruled:
-        warn(f"{line}, which is used.")
-    for line in changed:
-        say(line)
-    return TrainedModel(config, model, meta_of(checkpoint))
+    return model

@@ -12,6 +12,7 @@ from densevit.console import say
 from densevit.engine.acceleration.prover import Prover, check_compilation, has_trials
 from densevit.engine.acceleration.workload import FastPath, Workload, predictions
 from densevit.engine.hardware.device import map_tensors
+from densevit.runtimes.graph import Graph
 
 
 class Accelerator:
@@ -33,10 +34,12 @@ class Accelerator:
         forward: Callable[[Any, Any], Any] = predictions,
     ) -> None:
         check_compilation(compilation, varying_sizes)
+        in_torch = not any(isinstance(part, Graph) for part in model.modules())
+        compilation = compilation if in_torch else "off"
         self.work = Workload(model, forward, list, precision, False, varying_sizes)
         self.compilation, self.batches = compilation, batches
         self.path = FastPath.forced(compilation)
-        self.tries = has_trials(self.work.device, compilation)
+        self.tries = in_torch and has_trials(self.work.device, compilation)
         self.count, self.seconds = 0, 0.0
         self.first_sizes, self.sizes_vary = "", False
         self.compiled_sizes: str | None = None  # set if the compiled code takes no others

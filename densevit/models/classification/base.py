@@ -61,6 +61,10 @@ class BaseClassifier(BaseModel):
     def logits(self, images: Tensor) -> Tensor:
         return torch.stack(self.head_logits(images)).mean(0)
 
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        logits = self.logits(images)
+        return dict(scores=logits.softmax(1), logits=logits)
+
     def loss(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """`targets` are B x classes probabilities."""
 

@@ -3,6 +3,10 @@
 from mmdet.models import detectors
 from torch import Tensor
 
+from densevit.errors import UserError
+from densevit.models.detection import graphs
+from densevit.models.detection.mask_head import FCNMaskHead
+from densevit.models.detection.roi_head import StandardRoIHead
 from densevit.models.detection.rpn_head import RPNHead
 from densevit.registry import MODELS
 
@@ -27,3 +31,19 @@ class MaskRCNN(detectors.MaskRCNN):
         proposal_cfg = self.train_cfg.get("rpn_proposal", self.test_cfg.rpn)
         losses, proposals = self.rpn_head.loss_and_predict(maps, batch_data_samples, proposal_cfg)
         return losses | self.roi_head.loss(maps, proposals, batch_data_samples)
+
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        """`masks` are the probabilities on a grid over each box."""
+        head, cfg = self.roi_head, self.test_cfg
+        usual = isinstance(head, StandardRoIHead) and head.has_standard_box_head()
+        if not (usual and isinstance(self.rpn_head, RPNHead) and isinstance(head.mask_head, FCNMaskHead)):
+            raise UserError("A Mask R-CNN exports only with its usual heads. Add --backbone-only.")
+        images, limits = graphs.padded(images, self.data_preprocessor)
+        maps = self.extract_feat(images)
+        proposals = graphs.proposals(self.rpn_head, maps, limits, cfg.rpn)
+        features = graphs.pooled(head.bbox_roi_extractor, maps, proposals.boxes)
+        found = graphs.refined_detections(head.bbox_head, features, proposals, limits, cfg.rcnn)
+        features = graphs.pooled(head.mask_roi_extractor, maps, found.boxes)
+        masks = head.mask_head.logits_for(features, found.labels.flatten())[:, 0].sigmoid()
+        masks = masks.unflatten(0, found.labels.shape) * (found.scores > 0)[..., None, None]
+        return found.outputs(limits) | dict(masks=masks)

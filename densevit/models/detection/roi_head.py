@@ -113,7 +113,7 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         proposals, head = [found.bboxes for found in rpn_results_list], self.bbox_head
         counts = [len(boxes) for boxes in proposals]
         if not (
-            self._has_standard_box_head() and rcnn_test_cfg and is_greedy_nms(rcnn_test_cfg) and any(counts)
+            self.has_standard_box_head() and rcnn_test_cfg and is_greedy_nms(rcnn_test_cfg) and any(counts)
         ):
             return super().predict_bbox(x, batch_img_metas, rpn_results_list, rcnn_test_cfg, rescale)
         rois = bbox2roi(proposals)
@@ -152,11 +152,11 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
         return (
             standard_masks
             and standard_sampling
-            and self._has_standard_box_head()
+            and self.has_standard_box_head()
             and not self.bbox_head.reg_decoded_bbox
         )
 
-    def _has_standard_box_head(self) -> bool:
+    def has_standard_box_head(self) -> bool:
         head = self.bbox_head
         return (
             type(head) is Shared2FCBBoxHead

@@ -11,6 +11,7 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from mmseg.utils import OptSampleList, SampleList
 from torch import Tensor
+from torch.nn import functional as F
 
 from densevit.errors import UserError, unknown_name
 from densevit.models.segmentation.sliding_windows import Windows, label_maps
@@ -25,11 +26,7 @@ class EncoderDecoder(segmentors.EncoderDecoder):
     """Gives mmseg's `pred_sem_seg`, whole or by sliding windows. `seg_logits` are computed when read."""
 
     def predict(self, inputs: Tensor, data_samples: OptSampleList = None) -> SampleList:
-        head = type(self.decode_head)
-        ordinary = (
-            head.predict is BaseDecodeHead.predict and head.predict_by_feat is BaseDecodeHead.predict_by_feat
-        )
-        if not ordinary or self.out_channels == 1:
+        if not self._has_ordinary_head() or self.out_channels == 1:
             return super().predict(inputs, data_samples)
         samples = data_samples or [SegDataSample(metainfo=dict(ori_shape=inputs.shape[2:])) for _ in inputs]
         windows = self._windows(inputs)
@@ -43,6 +40,22 @@ class EncoderDecoder(segmentors.EncoderDecoder):
                 partial(_full_logits, strips, windows, metas[index], index)
             )
         return samples
+
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        """Labels at the input's size, and logits at the head's."""
+        head = self.decode_head
+        if not self._has_ordinary_head():
+            raise UserError(f"{type(head).__name__} predicts in a way of its own. Add --backbone-only.")
+        logits = self._forward(images)
+        full = F.interpolate(logits, images.shape[2:], mode="bilinear", align_corners=self.align_corners)
+        labels = (full[:, 0].sigmoid() > head.threshold).long() if self.out_channels == 1 else full.argmax(1)
+        return dict(labels=labels, logits=logits)
+
+    def _has_ordinary_head(self) -> bool:
+        head = type(self.decode_head)
+        return (
+            head.predict is BaseDecodeHead.predict and head.predict_by_feat is BaseDecodeHead.predict_by_feat
+        )
 
     def _windows(self, inputs: Tensor) -> Windows:
         size, settings = inputs.shape[2:], self.test_cfg or {}

@@ -1,6 +1,5 @@
 """Semantic segmentation, on mmseg."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,21 +69,6 @@ class SegmentationTask(Task):
             (labels,) = label_maps([logits], whole, [sample.metainfo])
         dtype = torch.uint8 if len(naming.classes) <= 256 else torch.uint16
         return Segmentation(naming.classes, naming.palette, labels.to(dtype).cpu().numpy())
-
-    def graph(self, model: Any) -> Callable[[Tensor], dict[str, Tensor]] | None:
-        """For a UperNet, which may be mmseg's own: labels at the input's size, and logits at the head's."""
-        from mmseg.models import UPerHead
-
-        head: Any = getattr(model, "decode_head", None)
-
-        def label_maps(images: Tensor) -> dict[str, Tensor]:
-            logits = head(model.extract_feat(images))
-            full = F.interpolate(logits, images.shape[2:], mode="bilinear", align_corners=head.align_corners)
-            binary = head.out_channels == 1
-            labels = (full[:, 0].sigmoid() > head.threshold).long() if binary else full.argmax(1)
-            return dict(labels=labels, logits=logits)
-
-        return super().graph(model) or (label_maps if isinstance(head, UPerHead) else None)
 
 
 TASK = SegmentationTask()

@@ -1,0 +1,1 @@
+"""Runs exported graphs in OpenVINO or ONNX Runtime. Neither is imported until it is needed."""

@@ -1,0 +1,60 @@
+"""Reads an exported file: what it says of its model, and the part of its graph that prediction needs."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from densevit.checkpoints.reading import Source
+from densevit.errors import UserError, first_line
+from densevit.runtimes.libraries import library
+
+
+def is_export(source: Source) -> bool:
+    return Path(source).suffix.lower() == ".onnx"
+
+
+class ExportedFile:
+    """`meta` is a checkpoint's. `shape` is the input's, with None for a free axis."""
+
+    def __init__(self, source: Source) -> None:
+        self.path = Path(source).expanduser()
+        if not self.path.is_file():
+            raise UserError(f"There is no file at {source}. An export is given by its path on this machine.")
+        model = self._read()
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.outputs = [output.name for output in model.graph.output]
+        if [value.name for value in model.graph.input] != ["images"]:
+            raise UserError(f"{source} was not written by `densevit export`. Export a checkpoint with that.")
+        self.shape = [axis.dim_value or None for axis in model.graph.input[0].type.tensor_type.shape.dim]
+        try:
+            classes = json.loads(self.metadata.get("classes", "[]"))
+            self.meta = {"dataset_meta": dict(classes=classes), **json.loads(self.metadata.get("meta", "{}"))}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"The metadata of {source} is damaged. Export the model again.") from error
+
+    def graph(self, unused: Collection[str] = ()) -> bytes | str:
+        """Without the work for `unused` outputs. For weights that have a file of their own, the path."""
+        model = self._read()
+        graph = model.graph
+        if any(weight.external_data for weight in graph.initializer):
+            return str(self.path)
+        needed = {name for name in self.outputs if name not in unused}
+        for index in reversed(range(len(graph.output))):
+            if graph.output[index].name in unused:
+                del graph.output[index]
+        for index in reversed(range(len(graph.node))):
+            if needed.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+            else:
+                needed.update(graph.node[index].input)
+        return model.SerializeToString()
+
+    def _read(self) -> Any:
+        onnx = library("onnx")
+        try:
+            return onnx.load(self.path, "protobuf", load_external_data=False)
+        except Exception as error:  # protobuf's errors differ between its implementations
+            raise UserError(
+                f"{self.path} is not a whole ONNX file ({first_line(error)}). Copy or export it again."
+            ) from error

@@ -1,0 +1,67 @@
+"""Each runtime as a function from images to named arrays. None lowers the precision unless asked."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from densevit.runtimes.libraries import library
+
+Session = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+OPENVINO, ONNX_RUNTIME, CUDA, TENSORRT = "OpenVINO", "ONNX Runtime", "CUDA", "TensorRT"
+
+
+def installed(device: torch.device) -> list[str]:
+    """The runtimes for a device, fastest first."""
+    if device.type == "cpu":
+        packages = {OPENVINO: "openvino", ONNX_RUNTIME: "onnxruntime"}
+        return [name for name, package in packages.items() if find_spec(package)]
+    providers = library("onnxruntime").get_available_providers() if find_spec("onnxruntime") else []
+    names = {TENSORRT: "TensorrtExecutionProvider", CUDA: "CUDAExecutionProvider"}
+    return [name for name, provider in names.items() if provider in providers]
+
+
+def start(runtime: str, graph: bytes | str, gpu: int = 0, bf16: bool = False) -> Session:
+    """`graph` is a serialised model or its path. Only OpenVINO has `bf16`."""
+    if runtime == OPENVINO:
+        return _openvino(graph, bf16)
+    cuda = [("CUDAExecutionProvider", dict(device_id=gpu, use_tf32=0, cudnn_conv_algo_search="HEURISTIC"))]
+    tensorrt = [("TensorrtExecutionProvider", dict(device_id=gpu)), *cuda]
+    return _onnx_runtime(graph, {ONNX_RUNTIME: [], CUDA: cuda, TENSORRT: tensorrt}[runtime])
+
+
+def reason(error: Exception) -> str:
+    """A runtime's message ends with its cause."""
+    return str(error).strip().rpartition("\n")[2][-200:].rstrip(".")
+
+
+def _openvino(graph: bytes | str, bf16: bool) -> Session:
+    core = library("openvino").Core()
+    model = core.read_model(graph)
+    settings = dict(
+        INFERENCE_PRECISION_HINT="bf16" if bf16 else "f32",
+        DYNAMIC_QUANTIZATION_GROUP_SIZE=0,
+        INFERENCE_NUM_THREADS=torch.get_num_threads(),
+    )
+    compiled = core.compile_model(model, "CPU", settings)
+    names = [output.get_node().get_friendly_name().partition("/")[0] for output in model.outputs]
+
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = compiled.create_infer_request().infer(images, share_inputs=True)
+        return dict(zip(names, outputs.values(), strict=True))
+
+    return run
+
+
+def _onnx_runtime(graph: bytes | str, providers: list[Any]) -> Session:
+    onnxruntime = library("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's threads run next
+    session = onnxruntime.InferenceSession(graph, options, [*providers, "CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda images: dict(zip(names, session.run(None, dict(images=images)), strict=True))

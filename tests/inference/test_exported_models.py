@@ -1,0 +1,171 @@
+"""An export as a MODEL gives its checkpoint's results, in each runtime."""
+
+import os
+from functools import cache
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from tiny_exports import KINDS, checkpoint, photo
+
+import densevit
+from densevit import Predictor, UserError
+from densevit.inference.export.fp16 import narrowed
+from densevit.inference.export.tracing import save
+from densevit.runtimes import sessions
+from densevit.runtimes.libraries import NO_TELEMETRY, library
+
+# Some of those that onnx-tensorrt's docs/operators.md lists for TensorRT 10.
+TENSORRT_PARSES = """
+    Abs Add And ArgMax AveragePool BatchNormalization Cast Ceil Clip Concat Constant ConstantOfShape Conv
+    ConvTranspose Cos CumSum DequantizeLinear Div Equal Erf Exp Expand Flatten Floor Gather GatherElements
+    GatherND Gemm GlobalAveragePool Greater GreaterOrEqual GridSample HardSwish Identity InstanceNormalization
+    LayerNormalization Less LessOrEqual Log MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Not Or Pad
+    Pow QuantizeLinear Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape
+    Resize RoiAlign ScatterND Shape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Tile TopK Transpose
+    Unsqueeze Where
+"""
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Gives a kind's checkpoint, and the result of exporting it."""
+
+    @cache
+    def export(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        weights = checkpoint(kind, folder)
+        return weights, densevit.export(weights, out=folder / "model.onnx")
+
+    return export
+
+
+def assert_same(found, wanted):
+    assert found.classes == wanted.classes and found.palette == wanted.palette
+    assert len(np.unique(getattr(wanted, "scores", wanted.labels))) > 1
+    if not hasattr(wanted, "scores"):
+        assert (found.labels == wanted.labels).mean() > 0.999
+        return
+    np.testing.assert_array_equal(found.labels, wanted.labels)
+    np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
+    if hasattr(wanted, "boxes"):
+        np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.02)
+        assert (found.masks is None) == (wanted.masks is None)
+    if getattr(wanted, "masks", None):
+        ours, theirs = (np.array([np.asarray(mask) for mask in side.masks]) for side in (found, wanted))
+        assert (ours != theirs).sum() < 1e-3 * theirs.sum()
+
+
+@pytest.mark.parametrize("runtime", [sessions.OPENVINO, sessions.ONNX_RUNTIME])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_predictor_gives_the_checkpoints_results(exported, kind, runtime, monkeypatch):
+    weights, result = exported(kind)
+    assert result.not_free is None and runtime in result.runtimes
+    if runtime == sessions.ONNX_RUNTIME:
+        monkeypatch.setattr(sessions, "installed", lambda device: [runtime])
+    ours, theirs = Predictor(result.path, device="cpu"), Predictor(weights, device="cpu")
+    for size in [(97, 130), (150, 61)]:
+        assert_same(ours(photo(*size)), theirs(photo(*size)))
+    assert ours.model.graph.runtime == runtime
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graph_has_fixed_counts_and_only_what_tensorrt_lists(exported, kind):
+    graph = ir.load(exported(kind)[1].path).graph
+    assert {node.op_type for node in graph} <= set(TENSORRT_PARSES.split())
+    for node in graph:
+        assert node.attributes.get_string("mode") != "cubic"
+        if node.op_type == "TopK":
+            assert ir.convenience.get_const_tensor(node.inputs[1]).numpy() < 3840
+    for output in graph.outputs if kind != "upernet" else ():
+        assert output.shape[0].value == "batch" and all(type(size) is int for size in output.shape[1:])
+
+
+@pytest.mark.parametrize("kind", ["mask_rcnn", "classifier", "upernet"])
+def test_an_export_is_scored_as_its_checkpoint_is(exported, kind, tmp_path):
+    weights, result = exported(kind)
+    found, wanted = (densevit.test(file, work_dir=tmp_path, device="cpu") for file in (result.path, weights))
+    scores = {name: value for name, value in wanted.items() if isinstance(value, float)}
+    assert any(scores.values())
+    assert {name: found[name] for name in scores} == pytest.approx(scores, abs=0.02)
+
+
+def test_settings_outside_the_graph_take_effect_and_others_are_refused(exported):
+    weights, result = exported("upernet")
+    options = {"model.test_cfg": dict(mode="slide", crop_size=(48, 48), stride=(32, 32))}
+    ours, theirs = (Predictor(file, device="cpu", cfg_options=options) for file in (result.path, weights))
+    assert_same(ours(photo(97, 130)), theirs(photo(97, 130)))
+
+    path = exported("retinanet")[1].path
+    least = float(np.median(Predictor(path, device="cpu")(photo(97, 130)).scores))
+    found = Predictor(path, device="cpu", cfg_options={"model.test_cfg.score_thr": least})(photo(97, 130))
+    assert len(found) == 10
+    with pytest.raises(UserError, match=r"iou_threshold is 0\.9.*built into its graph"):
+        Predictor(path, cfg_options={"model.test_cfg.nms.iou_threshold": 0.9})
+
+
+def test_a_precision_that_the_runtime_lacks_is_refused(exported, monkeypatch):
+    monkeypatch.setattr(sessions, "installed", lambda device: [sessions.ONNX_RUNTIME])
+    with pytest.raises(UserError, match="only OpenVINO has bf16"):
+        Predictor(exported("detr")[1].path, device="cpu", precision="bf16")(photo(64, 64))
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", "half"])
+def test_a_damaged_file_is_named(exported, content, tmp_path):
+    whole = exported("detr")[1].path.read_bytes()
+    (tmp_path / "bad.onnx").write_bytes(whole[: len(whole) // 2] if content == "half" else content)
+    with pytest.raises(UserError, match=r"bad\.onnx (is not a whole ONNX file|was not written by)"):
+        Predictor(tmp_path / "bad.onnx")
+
+
+def test_libraries_are_imported_with_telemetry_off_and_the_environment_is_put_back(tmp_path, monkeypatch):
+    (tmp_path / "a_runtime.py").write_text("import os\nSEEN = dict(os.environ)")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in NO_TELEMETRY:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("CI", "false")
+    before = dict(os.environ)
+    assert library("a_runtime").SEEN.items() >= dict(CI="true", ORT_DISABLE_TELEMETRY="1").items()
+    assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("kind", ["mask_rcnn", "detr"])
+def test_fp16_leaves_norms_softmax_and_boxes_wide(exported, kind, tmp_path):
+    path = exported(kind)[1].path
+    save(narrowed(ir.load(path)), tmp_path / "half.onnx")
+    graph = ir.from_proto(
+        onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "half.onnx"), True, True)
+    ).graph
+    halves = {node.op_type for node in graph if node.outputs[0].dtype == ir.DataType.FLOAT16}
+    assert {"Conv", "MatMul"} <= halves
+    assert halves.isdisjoint(["LayerNormalization", "Softmax", "Add", "Mul", "Exp", "Sigmoid", "RoiAlign"])
+    found, wanted = (Predictor(file, device="cpu")(photo(97, 130)) for file in (tmp_path / "half.onnx", path))
+    np.testing.assert_allclose(found.scores[:3], wanted.scores[:3], atol=0.01)
+
+
+def test_int8_is_written_as_tensorrt_takes_it_once_it_has_kept_the_score(exported, tmp_path, capsys):
+    result = densevit.export(exported("classifier")[0], out=tmp_path / "small.onnx", precision="int8")
+    assert result.scores[-1].points["top-1"] >= result.scores[0].points["top-1"] - 0.5
+    assert "| checkpoint" in capsys.readouterr().out
+    assert [file.name for file in tmp_path.iterdir()] == ["small.onnx"]
+    pairs = [node for node in ir.load(result.path).graph if node.op_type == "DequantizeLinear"]
+    assert any(node.inputs[0].is_initializer() for node in pairs)
+    for node in pairs:
+        zero = ir.convenience.get_const_tensor(node.inputs[2]).numpy()
+        assert zero.dtype == np.int8 and not zero.any()
+        assert node.inputs[0].is_initializer() or zero.size == 1
+    assert len(Predictor(result.path, device="cpu")(photo(40, 40)).labels) == 3
+
+
+def test_a_file_that_loses_its_score_is_not_written(exported, tmp_path, monkeypatch):
+    def spoiled(model):
+        for weight in model.graph.initializers.values():
+            if weight.dtype == ir.DataType.FLOAT and len(weight.shape) == 4:
+                weight.const_value = ir.tensor(0 * weight.const_value.numpy(), name=weight.name)
+        return model
+
+    monkeypatch.setattr("densevit.inference.export.fp16.narrowed", spoiled)
+    with pytest.raises(UserError, match=r"(?s)loses more than 0\.5 points.*checkpoint.*fp16"):
+        densevit.export(exported("upernet")[0], out=tmp_path / "a.onnx", size=(56, 64), precision="fp16")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,62 @@
+"""A tiny checkpoint of each kind of model that exports, on generated data."""
+
+import numpy as np
+import torch
+from PIL import Image
+from tiny_classifiers import classifier_config, tiny_backbone, write_patterns
+from tiny_detectors import tiny_config
+from tiny_detr import randomise
+from tiny_runs import detr_config, mask_rcnn_config, segmentation_config
+
+from densevit.checkpoints.normalisation import normalisation_of
+from densevit.configure.loading import load_config
+from densevit.configure.writing import config_text
+from densevit.models.build import build_model
+
+
+def retinanet(folder):
+    config = load_config(detr_config(folder))
+    options = {"model.bbox_head.stacked_convs": 1, "model.test_cfg": dict(nms_pre=60, max_per_img=20)}
+    config.model = tiny_config("mpvit_small_retinanet_coco", options).model
+    config.model.bbox_head.num_classes = 2
+    return config
+
+
+def mask_rcnn(folder):
+    """In a narrower box head all units can be off, and then scores tie."""
+    return load_config(mask_rcnn_config(folder), {"model.roi_head.bbox_head.fc_out_channels": 32})
+
+
+def classifier(folder):
+    data = write_patterns(folder / "data", train=2, val=2)
+    return classifier_config(folder / "tiny.py", data, tiny_backbone("vit"))
+
+
+KINDS = dict(
+    upernet=segmentation_config,
+    detr=detr_config,
+    mask_rcnn=mask_rcnn,
+    retinanet=retinanet,
+    classifier=classifier,
+)
+
+
+def checkpoint(kind, folder, options=None, **meta):
+    """Random weights, in a file that says what model it is."""
+    config = load_config(KINDS[kind](folder), options)
+    torch.manual_seed(0)
+    model = randomise(build_model(config))
+    for name, weight in model.state_dict().items():
+        if name.endswith(("_reg.weight", "_cls.weight")):
+            weight *= 0.2  # saturated scores would tie
+    path = folder / "weights.pth"
+    meta.update(cfg=config_text(config), normalisation=normalisation_of(model))
+    torch.save(dict(state_dict=model.state_dict(), meta=meta), path)
+    return path
+
+
+def photo(height, width):
+    """Patches of colour under noise, without which scores would tie."""
+    random = np.random.default_rng(0)
+    colours = Image.fromarray(random.integers(0, 200, (4, 4, 3), dtype=np.uint8)).resize((width, height))
+    return np.array(colours) + random.integers(0, 50, (height, width, 3), dtype=np.uint8)
