@@ -23,7 +23,7 @@ def describe(network: Network) -> dict[str, str]:
         values = dict(
             classes=trained.naming.classes,
             preprocessing=[step for step in steps if not type_name(step).startswith(("Load", "Pack"))],
-            threshold=getattr(trained.naming, "threshold", None),
+            threshold=trained.naming.threshold,
             meta=_meta(trained),
         )
         entries |= {key: json.dumps(plain(value)) for key, value in values.items() if value is not None}
