@@ -17,6 +17,7 @@ from densevit.errors import UserError
 
 COLOUR = 1 << 24
 MAX_VALUES = 4096
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 _LOSSY = ("JPEG", "MPO")
 
 

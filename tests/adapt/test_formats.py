@@ -224,6 +224,44 @@ def test_a_table_gives_way_to_the_labels_that_it_was_made_from(root):
     assert init(DETECTOR, root).source.format == "voc"
 
 
+def text_files(line):
+    def form(root, shaped):
+        for seed in SEEDS:
+            blocks = scene(seed)[2].items()
+            rows = [
+                line.format(name=name, x=x, y=y, w=w, h=h, r=x + w, b=y + h) for name, (x, y, w, h) in blocks
+            ]
+            write("\n".join(["gsd:0.1", *rows]), root / f"labels/{seed}.txt")
+
+    return form
+
+
+def test_kitti_and_dota_are_recognised(root):
+    kitti = (
+        "{name} 0.00 0 -1.5 {x} {y} {r} {b} 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5\nDontCare -1 -1 -10 1 1 9 9"
+        + " -1" * 7
+    )
+    test_a_detector_gets_the_blocks(root / "kitti", text_files(kitti), False)
+    test_a_detector_gets_the_blocks(
+        root / "dota", text_files("{x} {y} {r} {y} {r} {b} {x} {b} {name} 0"), True
+    )
+
+
+def test_the_order_of_other_pixel_lines_is_asked_about(root):
+    message, [config] = asked(DETECTOR, written(root, text_files("({x},{y}),({r},{b}),{name}"), False))
+    assert "text:x1,y1,x2,y2,class" in message
+    first = infos(config)[0]
+    assert [tuple(each["bbox"]) for each in first["objects"]] == [
+        *scene(int(first["img_path"][-5]))[2].values()
+    ]
+
+
+def test_regions_that_often_lack_their_attribute_are_asked_about(root):
+    written(root, via, True)
+    write((root / "project.json").read_text().replace('"blue"', '""'), root / "project.json")
+    assert [config.metainfo.classes for config in asked(DETECTOR, root)[1]] == [["red"], ["yes"], ["object"]]
+
+
 def test_cvats_tracks_and_layers(root):
     for seed in SEEDS:
         save(scene(seed)[0], root / f"images/frame_{seed:06}.PNG")
@@ -368,6 +406,7 @@ def test_a_turned_box_is_the_upright_one_around_it(root):
         ("classes.txt", "name value\nroad 1\nsky 2\n"),
         ("classes.txt", "id\tname\n1\troad\n2\tsky\n"),
         ("label_colors.txt", "1 1 1\troad\n2 2 2\tsky\n"),
+        ("class.txt", "Class\tR\tG\tB\n5\t1\t1\t1\troad\n6\t2\t2\t2\tsky\n"),
     ],
 )
 def test_class_tables_from_spreadsheets(tmp_path, name, text):

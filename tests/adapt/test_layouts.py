@@ -50,6 +50,20 @@ def test_tiles_with_equal_names_keep_their_own_masks(root):
     assert len(stems(config)) == 9
 
 
+def test_scenes_may_repeat_their_number_in_their_folders(root):
+    for seed in range(6):
+        place = f"group{seed // 3}/{seed // 3}_{{}}/{seed}.png"
+        write_scenes(root, [seed], place.format("photos"), place.format("truth"))
+    assert_all_paired(init(SEGMENTOR, root), range(6))
+
+
+def test_two_kinds_of_image_for_one_label_are_asked_about(root):
+    for kind in ("before", "after"):
+        write_scenes(root, range(6), f"images/{{}}_{kind}.png")
+    patterns = {config.source.images for config in asked(SEGMENTOR, root)[1]}
+    assert patterns == {"images/{id}_before.*", "images/{id}_after.*"}
+
+
 def test_a_figure_beside_the_data_is_no_sample(root):
     write_scenes(root, range(20), "cracks/{}.jpg", "cracks/{}.png")
     write_scenes(root, [99], "figure.jpg", "figure.png")

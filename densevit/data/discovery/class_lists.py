@@ -32,6 +32,7 @@ _VALUE_COLUMNS = ("pixel value", "value", "id", "class id", "label id", "index",
 _RGB = r"[(\[]?(?P<r>\d+)[,\s]+(?P<g>\d+)[,\s]+(?P<b>\d+)[)\]]?"
 _LINE_FORMS = (
     rf"(?P<name>.+?) *[\s,:;=] *{_RGB} *(:.*)?",
+    rf"(\d+[\s,:;=]+)?{_RGB}[\s,:;=]+(?P<name>\D.*)",
     rf"{_RGB}[\s,:;=]+(?P<name>\S.*)",
     r"(?P<value>\d+) *[\s,:;=] *(?P<name>\S.*)",
     r"(?P<name>.*[^\s,:;=]) *[\s,:;=] *(?P<value>\d+)",
@@ -194,6 +195,8 @@ def _from_table(path: Path, lines: list[str]) -> ClassList | None:
     if not tables:
         return None
     _, start, delimiter, header = max(tables)
+    if all(re.fullmatch(_LINE_FORMS[1], line) for line in lines[1 - start :]) and header[-1] in ("b", "blue"):
+        return _from_lines(path, lines[1 - start :])  # the header leaves out the names, which come last
     rows = [
         [cell.strip() for cell in row]
         for row in csv.reader(lines[1 - start :], delimiter=delimiter, skipinitialspace=True)

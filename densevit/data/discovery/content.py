@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -21,7 +21,11 @@ from densevit.data.sources.patterns import suffix_of
 from densevit.data.sources.source import Source
 from densevit.errors import UserError
 
-_YOLO_LINE = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*\d+(\.0*)?([ \t]+-?[\d.,]+(e-?\d+)?){4}", re.MULTILINE)
+_YOLO_LINE = re.compile(
+    rb"^(\xef\xbb\xbf)?[ \t]*\d+(\.0*)?([ \t]+-?([01]?[.,]\d*|[01]|[\d.]+e-\d+|[01]\.0*e\+0+)(?!\S)){4}",
+    re.MULTILINE,
+)
+_PIXEL_BOX = re.compile(rb"(?<![\w.])(\d{1,5}(\.\d{0,20})?[ \t,;()]{1,4}){3}[1-9]")
 _SIDE = 512
 
 
@@ -99,7 +103,15 @@ def format_of_one(path: str) -> str | None:
     """The format of a text file that labels one image. An empty file could be YOLO's."""
     head, suffix = head_of(path), suffix_of(path)
     if suffix == ".txt":
-        return "yolo" if _YOLO_LINE.search(head) else None if head.strip() else ""
+        return (
+            "yolo"
+            if _YOLO_LINE.search(head)
+            else "text"
+            if _PIXEL_BOX.search(head)
+            else None
+            if head.strip()
+            else ""
+        )
     if suffix == ".xml":
         return "voc" if re.search(rb"<annotation[\s>]", head, re.IGNORECASE) else None
     return (
@@ -127,8 +139,8 @@ def format_of_set(path: str) -> str | None:
     return None
 
 
-def class_attributes(paths: list[str], format: str) -> dict[str, int]:
-    """VIA's attributes or a table's columns that are seldom empty, and how many values each has."""
+def class_attributes(paths: list[str], format: str) -> dict[str, list[str]]:
+    """Each object's value, for VIA's attributes or a table's columns that more than a few have."""
     objects: list[dict] = []
     for path in paths:
         with suppress(*UNREADABLE):
@@ -137,7 +149,9 @@ def class_attributes(paths: list[str], format: str) -> dict[str, int]:
                 if format == "table"
                 else [attributes for own in read_regions(path).values() for _, attributes in own]
             )
-    values = defaultdict(list)
-    for key, value in (item for attributes in objects for item in attributes.items()):
-        values[key] += filter(None, [text_of(value)])
-    return {key: len(set(own)) for key, own in values.items() if len(own) > len(objects) / 10}
+    counts = Counter(key for attributes in objects for key, value in attributes.items() if text_of(value))
+    return {
+        key: [text_of(attributes.get(key)) for attributes in objects]
+        for key, count in counts.items()
+        if count > len(objects) / 10
+    }

@@ -10,12 +10,11 @@ import numpy as np
 from densevit.data.discovery.class_lists import UNLABELLED, ClassList, is_background
 from densevit.data.discovery.roles import spread
 from densevit.data.findings import listing
-from densevit.data.masks import COLOUR, MAX_VALUES, read_codes, value_of
+from densevit.data.masks import COLOUR, LOSSY_SUFFIXES, MAX_VALUES, read_codes, value_of
 from densevit.data.segmentation import Mask
 from densevit.errors import UserError
 
 _MOST_STRAYS = 1000  # the config lists them
-_LOSSY = (".jpg", ".jpeg", ".jfif")
 
 
 class Encoding(NamedTuple):
@@ -105,7 +104,7 @@ def _middle(masks: list[Mask], census: Census) -> int | None:
     if census.codes[-1] > 255:
         return None
     peak = max((code for code in census.codes if code >= census.codes[-1] / 2), key=census.pixels.__getitem__)
-    is_lossy = any(path.lower().endswith(_LOSSY) for _, path, _ in masks)
+    is_lossy = any(path.lower().endswith(LOSSY_SUFFIXES) for _, path, _ in masks)
     if peak < 48 or not (is_lossy or sum(0.1 * peak < code < 0.9 * peak for code in census.codes) > 3):
         return None
     peak = 255 if census.codes[-1] == 255 and census.pixels[255] > census.pixels[peak] / 4 else peak
@@ -128,7 +127,7 @@ def find_encoding(masks: list[Mask], listed: ClassList | None, remarks: list[str
         if census.codes == [0, 1, 255] and not any({1, 255} <= set(values) for _, _, values in masks):
             remarks.append("Some masks mark the foreground with 1 and some with 255. Both are read so.")
             return two_classes(listed, 1, [])
-    if lossy := next((path for _, path, _ in masks if path.lower().endswith(_LOSSY)), None):
+    if lossy := next((path for _, path, _ in masks if path.lower().endswith(LOSSY_SUFFIXES)), None):
         raise UserError(
             f"{lossy} is a JPEG, which blurs labels, and the masks are not just black and white. Export them "
             "again as PNG."

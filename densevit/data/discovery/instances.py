@@ -8,7 +8,7 @@ import numpy as np
 
 from densevit.data.discovery.readings import INSTANCE_WORDS
 from densevit.data.discovery.roles import spread, words_of
-from densevit.data.masks import find_runs, read_codes
+from densevit.data.masks import LOSSY_SUFFIXES, find_runs, read_codes
 from densevit.errors import UserError
 
 _LOOKED_AT = 40
@@ -20,7 +20,7 @@ def are_instances(root: str, masks: list[str]) -> bool | None:
     values, pieces, areas = [], [], []
     for mask in spread(masks, _LOOKED_AT):
         with suppress(UserError):
-            if mask.lower().endswith((".jpg", ".jpeg")):
+            if mask.lower().endswith(LOSSY_SUFFIXES):
                 return False
             codes = read_codes(os.path.join(root, mask))
             own = [code for code in find_runs(codes)[0].tolist() if code]

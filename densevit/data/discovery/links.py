@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from densevit.data.discovery.content import Look, format_of_one, look_of
@@ -94,10 +95,10 @@ def find_links(root: str, files: list[str]) -> list[Link]:
     texts = {folder: "\n".join(["", *stems, ""]) for folder, stems in pictures.items()}
     learnt = [_learn_affixes(series, pictures[folder], texts[folder]) for series, folder in tried]
     # A sample can miss a small split, so what fits elsewhere is tried everywhere.
-    usual = [Affixes(), *(each for each, _ in Counter(filter(None, learnt)).most_common(8))]
+    usual = [Affixes(), *(each for each, _ in Counter(chain(*learnt)).most_common(8))]
     links: dict[tuple, Link] = {}
     for (series, folder), own in zip(tried, learnt, strict=True):
-        for affixes in dict.fromkeys([own, *usual] if own else usual):
+        for affixes in dict.fromkeys([*own, *usual]):
             for link in _links(root, series, folder, pictures[folder], affixes):
                 key = (link.format, folder, series.folder, affixes, link.look)
                 if links.setdefault(key, link) is not link:
@@ -126,7 +127,9 @@ def _find_series(root: str, groups: dict[tuple[str, str], dict[str, str]]) -> It
                     yield Series(folder, members, "masks", look or Look.FLAT)
                 continue
             found = Counter(map(format_of_one, spread(paths, 30)))
-            if format := next((name for name, _ in found.most_common() if name), None):
+            # One odd line does not make a folder of other texts into labels.
+            found["text"] *= found["text"] > found[None]
+            if format := next((name for name, count in found.most_common() if name and count), None):
                 yield Series(folder, members, format, Look.MASK)
             elif found[""] > found[None]:
                 yield Series(folder, members, "yolo", Look.MASK)
@@ -168,8 +171,8 @@ def _cores(stem: str) -> list[tuple[int, int]]:
     return sorted(((a, b) for a in starts for b in ends if a < b), key=lambda span: (span[0] - span[1], span))
 
 
-def _learn_affixes(series: Series, stems: Stems, text: str) -> Affixes | None:
-    """Those under which the most labels of a sample meet an image."""
+def _learn_affixes(series: Series, stems: Stems, text: str) -> list[Affixes]:
+    """Those under which the most labels of a sample meet an image, of each kind that there is."""
     probes = spread(list(series.files), 30)
     candidates: dict[Affixes, None] = {}
     for label in spread(probes, 3):
@@ -191,8 +194,12 @@ def _learn_affixes(series: Series, stems: Stems, text: str) -> Affixes | None:
         )
 
     # Numbers in an affix would pair the label of one image with another.
-    sound = [each for each in candidates if not _differ_in_numbers(each) and hits(each)]
-    return max(sound, key=lambda each: (hits(each), -len(each.image_start + each.image_end)), default=None)
+    sound = {each: count for each in candidates if not _differ_in_numbers(each) and (count := hits(each))}
+    if not sound:
+        return []
+    best = max(sound, key=lambda each: (sound[each], -len(each.image_start + each.image_end)))
+    rivals = [each for each in sound if sound[each] >= 0.9 * sound[best] and each[2:] == best[2:]]
+    return [best, *rivals] if any(best[:2]) else [best]
 
 
 def _differ_in_numbers(affixes: Affixes) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from densevit.data.discovery.content import are_alike, class_attributes, format_of_one, format_of_set
+from densevit.data.discovery.columns import class_attribute, text_columns
+from densevit.data.discovery.content import are_alike, format_of_one, format_of_set
 from densevit.data.discovery.inventory import by_kind, counted, lfs_pointers, unreadable_kinds
 from densevit.data.discovery.links import find_links, find_named_links, is_preview
 from densevit.data.discovery.questions import Question
@@ -17,19 +18,16 @@ from densevit.data.discovery.set_links import find_set_links
 from densevit.data.discovery.splits import find_lists, find_splits
 from densevit.data.discovery.yolo_files import describe_yolo
 from densevit.data.formats import SUFFIXES
+from densevit.data.formats.text import form_of
 from densevit.data.images import IMAGE_SUFFIXES
 from densevit.data.sources.patterns import Pattern, files_in, literal, suffix_of
 from densevit.data.sources.samples import pair_source
 from densevit.data.sources.source import Source
 from densevit.errors import UserError, unknown_name
 
-_MOST_CLASSES = 2000
 MIN_SCORE = 0.3  # what `densevit predict` draws
-_CLASS_ATTRIBUTE = re.compile(
-    r"(object|region)?[-_ ]?(class|label|name|type|category)(e?s|[-_ ]?(id|name))?", re.IGNORECASE
-)
-_HELP = """densevit reads masks, COCO, YOLO, Pascal VOC, labelme, VIA, CVAT and tables of boxes. If the labels
-are among these files, say where with --images 'photos/{id}.jpg' --labels 'truth/{id}_mask.png'."""
+_HELP = """densevit reads masks, COCO, YOLO, Pascal VOC, labelme, VIA, CVAT, and boxes in CSV or text files.
+If the labels are among these files, say where with --images 'photos/{id}.jpg' --labels 'gt/{id}_mask.png'."""
 
 
 class Stated(NamedTuple):
@@ -59,7 +57,10 @@ def propose(root: str, stated: Stated, dense: bool, remarks: list[str]) -> Sourc
         source = _discover(root, images, labels, format, dense)
     if source.format in ("via", "table"):
         attribute = attribute.lower().replace(" ", "_") if source.format == "table" else attribute
-        source = replace(source, attribute=attribute if is_stated else _class_attribute(root, source))
+        source = replace(source, attribute=attribute if is_stated else class_attribute(root, source))
+    if source.format == "text":
+        source = replace(source, attribute=attribute.lower().replace(" ", "") or text_columns(root, source))
+        form_of(source.attribute)
     source = replace(source, min_score=MIN_SCORE) if source.format == "results" else source
     samples = pair_source(root, source).samples
     if not any(sample.label for sample in samples):
@@ -185,20 +186,3 @@ def _describe(root: str, reading: Reading) -> str:
     return (
         f"{len(reading.pairs):,} images{roles} with {reading.format}, such as {image} with {label}{caveat}:"
     )
-
-
-def _class_attribute(root: str, source: Source) -> str:
-    files = [os.path.join(root, name) for pattern in source.labels for name in Pattern(pattern).find(root)]
-    counts = class_attributes(files, source.format)
-    likely = [*filter(_CLASS_ATTRIBUTE.fullmatch, counts)]
-    if named := [key for key in likely if f"{key.removesuffix('_name')}_id" in likely]:
-        likely = [key for key in named if not key.endswith("_id")]
-    if len(likely) == 1 or (source.format == "via" and len(counts) == 1):
-        return (likely or [*counts])[0]
-    if source.format == "table":  # its other columns may be anything
-        counts = {key: count for key, count in counts.items() if key in likely or 1 < count <= _MOST_CLASSES}
-    if not counts:
-        return ""
-    options = [(f"The class is {key!r}:", dict(format=f"{source.format}:{key}")) for key in counts]
-    options += [] if likely else [("All objects are of one class:", dict(format=f"{source.format}:"))]
-    raise Question("It is unclear what holds the objects' classes.", options)

@@ -1,6 +1,7 @@
 """Joins links into the readings of a folder, and writes each as patterns."""
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from densevit.data.discovery.content import are_equivalent
 from densevit.data.discovery.links import Link
 from densevit.data.discovery.roles import LABEL_WORDS, blanked, roles_of, shared_start, spread, words_of
 from densevit.data.images import IMAGE_SUFFIXES
+from densevit.data.masks import LOSSY_SUFFIXES
 from densevit.data.sources.lists import role_in
 from densevit.data.sources.patterns import literal, suffix_of
 
@@ -88,7 +90,12 @@ def _family(link: Link) -> tuple:
     if not link.affixes:
         name = link.pairs[0][1]
         return link.format, blanked(os.path.basename(name)), name.count("/"), blanked("/".join(images))
-    folders = blanked("/".join(images)), blanked("/".join(labels))
+    # A scene's folders may repeat its number, as in group7/7_photos.
+    numbers = {*re.findall(r"\d+", "/".join(above))}
+    folders = (
+        re.sub(r"\d+", lambda n: "" if n[0] in numbers else n[0], blanked("/".join(side)))
+        for side in (images, labels)
+    )
     return link.format, *folders, len(above), *map(blanked, link.affixes)
 
 
@@ -152,6 +159,11 @@ def choose(root: str, readings: list[Reading], dense: bool) -> list[Reading]:
         if len(other.pairs) <= _STRAY * len(one.pairs) and not other.roles - one.roles - {""}:
             return True
         if (one.format == "masks") != (other.format == "masks"):
+            # JPEG keeps the labels of two classes only, so such masks may be mere pictures of the shapes.
+            if dense and any(
+                each.links[0].pairs[0][1].lower().endswith(LOSSY_SUFFIXES) for each in (one, other)
+            ):
+                return False
             return (one.format == "masks") == dense and len(one.pairs) >= len(other.pairs) / 2
         if not one.covers(other):
             return False

@@ -116,6 +116,8 @@ def find_lists(root: str, source: Source, samples: list[Sample], stated: str | N
         if stated or "train" in lists or sum(len(s) for _, s in lists.values()) < 0.6 * len(samples)
     ]
     fitting = [family for family in fitting if stated or len(source.splits) < 2 or "val" in families[family]]
+    sizes = {family: sum(len(own) for _, own in families[family].values()) for family in fitting}
+    fitting = [family for family in fitting if sizes[family] > max(sizes.values()) / 20]  # not a demo's list
     top = max(map(merit, fitting), default=None)
     best = [family for family in fitting if merit(family) == top]
     if len({frozenset((role, own) for role, (_, own) in families[family].items()) for family in best}) > 1:

@@ -14,6 +14,7 @@ from densevit.data.formats.instances import read_instances
 from densevit.data.formats.labelme import read_labelme
 from densevit.data.formats.results import read_results
 from densevit.data.formats.table import read_boxes
+from densevit.data.formats.text import read_text_boxes
 from densevit.data.formats.via import read_via
 from densevit.data.formats.voc import read_voc
 from densevit.data.formats.yolo import read_yolo
@@ -25,6 +26,7 @@ SUFFIXES: dict[str, Collection[str]] = dict(
     masks=IMAGE_SUFFIXES,
     instances=IMAGE_SUFFIXES,
     yolo={".txt"},
+    text={".txt"},
     voc={".xml"},
     labelme={".json"},
     coco={".json"},
@@ -35,7 +37,7 @@ SUFFIXES: dict[str, Collection[str]] = dict(
 )
 UNREADABLE = (*MALFORMED, IndexError, OSError, ParseError, csv.Error, UserError)
 _READERS: dict[str, Callable[[str, Size, Source], Labelled]] = dict(
-    yolo=read_yolo, voc=read_voc, labelme=read_labelme, instances=read_instances
+    yolo=read_yolo, text=read_text_boxes, voc=read_voc, labelme=read_labelme, instances=read_instances
 )
 _SET_READERS: dict[str, Callable[[str, Source], dict[str, Labelled]]] = dict(
     via=read_via, cvat=read_cvat, table=read_boxes, results=read_results
@@ -77,7 +79,13 @@ def read_each(root: str, source: Source, role: str, files: Sequence[tuple[str, S
 
     def state() -> list:
         paths = [os.path.join(root, name) for name, _ in files if name]
-        return [source.names, source.keypoints, list(files), [*map(stamp, filter(os.path.exists, paths))]]
+        return [
+            source.names,
+            source.keypoints,
+            source.attribute,
+            list(files),
+            [*map(stamp, filter(os.path.exists, paths))],
+        ]
 
     return once(
         ("each", root, repr(source), role), lambda: cached(f"{source.format}-{role}", root, state, read)

@@ -39,6 +39,14 @@ def box(name: str, left: float, top: float, right: float, bottom: float) -> Obje
     return dict(name=name, bbox=[min(left, right), min(top, bottom), abs(right - left), abs(bottom - top)])
 
 
+def box_of(name: str, form: str, x: float, y: float, across: float, down: float) -> Object:
+    """From two "corners", or from a "corner" or the "centre" and the size. It says if it is "backwards"."""
+    if form == "centre":
+        x, y = x - across / 2, y - down / 2
+    right, bottom = (across, down) if form == "corners" else (x + across, y + down)
+    return dict(box(name, x, y, right, bottom), backwards=right < x or bottom < y)
+
+
 def outlined(name: str, polygons: Sequence[Any]) -> Object:
     """Each polygon is a sequence of x and y."""
     parts = [np.asarray(polygon, float).reshape(-1, 2) for polygon in polygons]

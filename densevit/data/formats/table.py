@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable
 
-from densevit.data.formats.common import UNNAMED, Labelled, Object, box
+from densevit.data.formats.common import UNNAMED, Labelled, box_of
 from densevit.data.sources.source import Source
 from densevit.data.text import TOTAL, read_lines, read_table
 
@@ -86,11 +86,11 @@ def read_boxes(path: str, source: Source) -> dict[str, Labelled]:
                 name = row.get(source.attribute, "").strip() if source.attribute else UNNAMED
                 if not name:
                     raise ValueError(f"it has no {source.attribute!r}")
-                objects.append(_object(name, form, *map(_number, sides)))
+                objects.append(box_of(name, form, *map(_number, sides)))
         except ValueError as error:
             raise ValueError(f"the row {','.join(row.values())[:200]!r}: {error}") from error
     boxes = [found for labelled in images.values() for found in labelled.objects]
-    if sum(found.pop("backwards") for found in boxes) > max(1, len(boxes) / 10):
+    if sum(found["backwards"] for found in boxes) > max(1, len(boxes) / 10):
         raise ValueError("many boxes end before they begin, so its columns are not what their titles say")
     return images
 
@@ -98,10 +98,3 @@ def read_boxes(path: str, source: Source) -> dict[str, Labelled]:
 def _number(cell: str) -> float:
     """A comma is a decimal mark, unless it could also set off thousands."""
     return float(cell if re.fullmatch(r"[1-9]\d?,\d{3}", cell) else cell.replace(",", "."))
-
-
-def _object(name: str, form: str, x: float, y: float, across: float, down: float) -> Object:
-    if form == "centre":
-        x, y = x - across / 2, y - down / 2
-    right, bottom = (across, down) if form == "corners" else (x + across, y + down)
-    return dict(box(name, x, y, right, bottom), backwards=right < x or bottom < y)

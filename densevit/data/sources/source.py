@@ -9,7 +9,7 @@ from densevit.errors import UserError, unknown_name
 ROLES = ("train", "val", "test")
 PICTURE_FORMATS = ("masks", "instances")
 SET_FORMATS = ("coco", "via", "cvat", "table", "results")  # one file labels many images
-FORMATS = (*PICTURE_FORMATS, "yolo", "voc", "labelme", *SET_FORMATS, "folders")
+FORMATS = (*PICTURE_FORMATS, "yolo", "text", "voc", "labelme", *SET_FORMATS, "folders")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Source:
         backgrounds: an image without a label file has no objects. Otherwise it is missing its labels.
         names: YOLO's classes by their numbers, or the one class of instance masks.
         keypoints: YOLO's lines have points after their box.
-        attribute: the attribute of VIA's regions, or the column of a table, that holds the class.
+        attribute: the attribute of VIA's regions, or the column of a table, that holds the class. For the
+            format "text", the columns of a line.
         min_score: predictions below it are no labels.
     """
 

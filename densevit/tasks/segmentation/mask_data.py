@@ -15,7 +15,7 @@ from densevit.data.discovery.meanings import as_instances, object_classes
 from densevit.data.discovery.proposal import Stated, propose
 from densevit.data.discovery.splits import settle_splits
 from densevit.data.findings import Findings, listing
-from densevit.data.masks import value_of
+from densevit.data.masks import LOSSY_SUFFIXES, value_of
 from densevit.data.segmentation import ADE_FOLDER, Mask, SegDataset, in_colours
 from densevit.data.sources.samples import pair_source
 from densevit.data.sources.source import PICTURE_FORMATS, Source
@@ -90,7 +90,7 @@ def _encoding(
             )
             return source, own
 
-    survey, soft = Survey(), any(label.lower().endswith((".jpg", ".jpeg", ".jfif")) for label in labels)
+    survey, soft = Survey(), any(label.lower().endswith(LOSSY_SUFFIXES) for label in labels)
     unnamed = datasets(metainfo=dict(classes=["any"]), resize_masks=True)
     splits = {role: dataset.inspect(survey, soft) for role, dataset in unnamed.items()}
     masks = [mask for found in splits.values() for mask in found]
