@@ -5,6 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+# Sinkhorn's iterations: how many temperatures, by what each is lower, and how many steps at each.
+STAGES, COOLING, STEPS = 6, 4.0, 30
+OVERSHOOT = 0.85  # the share of each step that is added to it, which saves most of the steps
+
 
 def assign(costs: np.ndarray, per_image: Sequence[int], groups: int = 1) -> np.ndarray:
     """Solves (objects, layers, queries) costs, giving (2, layers, pairs): the objects, and their queries.
@@ -13,15 +17,68 @@ def assign(costs: np.ndarray, per_image: Sequence[int], groups: int = 1) -> np.n
     """
     objects, layers, queries = costs.shape
     size = queries // groups
-    # scipy refuses NaN. Any matching will do for such outputs, as their gradients make the step be skipped.
-    costs = np.where(np.isfinite(costs), costs, 0).reshape(objects, layers * groups, size)
-    starts = np.cumsum([0, *per_image])
-    solved = []
-    for start, count in zip(starts, per_image, strict=False):
-        problems = costs[start : start + count].swapaxes(0, 1)
-        pairs = np.array([linear_sum_assignment(problem) for problem in problems])
-        pairs = pairs.reshape(layers, groups, 2, min(count, size))
-        pairs[:, :, 0] += start
-        pairs[:, :, 1] += size * np.arange(groups)[:, None]
-        solved.append(pairs.transpose(2, 0, 1, 3).reshape(2, layers, groups * min(count, size)))
-    return np.ascontiguousarray(np.concatenate(solved, axis=2))
+    if not np.isfinite(
+        costs
+    ).all():  # scipy would refuse. Any matching will do, as the step is to be skipped.
+        costs = np.nan_to_num(costs, posinf=0, neginf=0)
+    problems = costs.reshape(objects, layers * groups, size).swapaxes(0, 1)
+    pairs = np.empty((2, layers, groups * sum(min(count, size) for count in per_image)), np.int64)
+    first_object = first_pair = 0
+    for count in per_image:
+        solved = np.array([cheapest(problem) for problem in problems[:, first_object : first_object + count]])
+        solved = solved.reshape(layers, groups, 2, min(count, size))
+        end = first_pair + groups * min(count, size)
+        pairs[0, :, first_pair:end] = (solved[:, :, 0] + first_object).reshape(layers, -1)
+        pairs[1, :, first_pair:end] = (solved[:, :, 1] + size * np.arange(groups)[:, None]).reshape(
+            layers, -1
+        )
+        first_object, first_pair = first_object + count, end
+    return pairs
+
+
+def cheapest(costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the cheapest assignment.
+
+    Untrained queries are all alike, so that every object wants the same few. scipy then moves most earlier
+    matches for each new one, and takes cubic time. Charging each column about its price at the optimum sends
+    the rows straight to their places. In a square problem that leaves the optimum where it was.
+    """
+    few, many = sorted(costs.shape)
+    if few**2 < 150 * many or many > 5 * few:  # where the prices would cost more than they save
+        return linear_sum_assignment(costs)
+    if len(costs) > few:
+        return cheapest(np.ascontiguousarray(costs.T))[::-1]
+    if len(np.unique(costs.argmin(1))) > few / 3:
+        return linear_sum_assignment(costs)
+    square = np.tile(_prices(costs).astype(np.float64), (many, 1))
+    square[:few] += costs
+    rows, columns = linear_sum_assignment(square)
+    return rows[:few], columns[:few]
+
+
+@np.errstate(all="ignore")
+def _prices(costs: np.ndarray) -> np.ndarray:
+    """For each column, roughly the charge at which no more than one row wants it."""
+    costs = costs - costs.min(1, keepdims=True)
+    prices, temperature, kernel = np.zeros_like(costs[0]), costs.mean() / 2, np.empty_like(costs)
+    for _ in range(STAGES):
+        np.add(costs, prices, out=kernel)
+        kernel -= kernel.min(1, keepdims=True)
+        kernel /= -temperature
+        np.exp(kernel.clip(min=-40, out=kernel), out=kernel)  # smaller numbers are slow to multiply
+        rows, columns = 1 / kernel.sum(1), np.ones_like(prices)
+        free = np.exp((prices / temperature).clip(max=20))  # the factor at which a column's price is zero
+        for _ in range(STEPS):
+            columns = np.minimum(_rescaled(columns, rows @ kernel), free)
+            rows = _rescaled(rows, kernel @ columns)
+        if not np.isfinite(change := np.log(columns)).all():
+            break
+        prices = prices - temperature * change
+        prices[prices < temperature / 100] = 0  # scipy is quick to settle exact ties
+        temperature /= COOLING
+    return prices
+
+
+def _rescaled(factors: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """The factors that bring each sum to one, and a little past it."""
+    return (factors * sums).clip(0.5, 2) ** -OVERSHOOT / sums

@@ -4,12 +4,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
 from tiny_detr import random_boxes
 from torchvision.ops import box_convert, generalized_box_iou
 
 import densevit
+from densevit.models.detr import assignment
 from densevit.models.detr.boxes import box_distances
-from densevit.models.detr.matcher import Targets
+from densevit.models.detr.matcher import PAIRS_AT_ONCE, Targets
 
 
 def reference_giou(a, b):
@@ -69,3 +71,42 @@ def test_costs_are_fp32_under_autocast():
     torch.testing.assert_close(
         costs, matcher.costs(logits.float(), boxes.float(), *targets[:3]), rtol=0, atol=0
     )
+
+
+def crowded(objects, queries, spread):
+    """Small objects all over the image, and queries that agree to within `spread`, as untrained ones do."""
+    truth = torch.cat([torch.rand(objects, 2), torch.full((objects, 2), 0.03)], dim=1)
+    boxes = 0.5 + spread * torch.randn(1, 1, queries, 4)
+    targets = Targets.of([torch.randint(2, (objects,))], [truth])
+    return (
+        densevit.HungarianMatcher()
+        .all_costs(spread * torch.randn(1, 1, queries, 3), boxes, targets)[:, 0]
+        .numpy()
+    )
+
+
+@pytest.mark.parametrize("sizes", [(300, 400, 1e-4), (300, 300, 0.03), (450, 300, 1e-3), (300, 400, 0)])
+def test_a_crowded_image_gets_the_cheapest_assignment(sizes):
+    costs = crowded(*sizes).astype(float)
+    rows, columns = assignment.cheapest(costs.astype("float32"))
+    assert len(set(rows)) == len(set(columns)) == min(costs.shape)
+    assert costs[rows, columns].sum() == pytest.approx(costs[linear_sum_assignment(costs)].sum(), rel=1e-12)
+
+
+def test_objects_that_all_want_the_same_queries_reach_scipy_spread_out(monkeypatch):
+    """Its time goes with the number of matches that each new one displaces."""
+    costs, given = crowded(400, 500, 1e-3), []
+    monkeypatch.setattr(
+        assignment, "linear_sum_assignment", lambda x: given.append(x) or linear_sum_assignment(x)
+    )
+    assignment.cheapest(costs)
+    assert len(set(costs.argmin(1))) < 40
+    assert len(set(given[0][:400].argmin(1))) > 150
+
+
+def test_costs_in_parts_equal_costs_at_once(monkeypatch):
+    outputs = torch.randn(2, 2, 9, 4), random_boxes(36).view(2, 2, 9, 4)
+    targets = Targets.of([torch.randint(3, (n,)) for n in (7, 6)], [random_boxes(n) for n in (7, 6)])
+    monkeypatch.setitem(PAIRS_AT_ONCE, "cpu", 90)
+    matcher = densevit.HungarianMatcher()
+    torch.testing.assert_close(matcher.all_costs(*outputs, targets), matcher.costs(*outputs, *targets[:3]))
