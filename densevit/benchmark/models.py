@@ -33,6 +33,10 @@ def random_model(config: Config, size: Size) -> BaseModel:
         if name.startswith("roi_head.") and name.endswith(".fc_cls"):
             # Otherwise no score passes the threshold, and NMS and the mask head would have no work.
             part.bias.data[0] = 4.0
+    if hasattr(
+        model, "dn_query_generator"
+    ):  # so that DINO's outputs do not hang on the order of its proposals
+        model.query_embedding.weight.data[1:] = model.query_embedding.weight.data[0]
     return model
 
 
@@ -52,7 +56,8 @@ def output_error(ours: BaseModel, peer: BaseModel, config: Config, size: Size) -
         data = model.eval().data_preprocessor(task_of(config).random_batch(config, 1, size, labelled=False))
         leaves = tree_leaves(model(**data, mode="tensor"))
         # Proposals with nearly equal scores may come in either order.
-        return [leaf.flatten().sort().values for leaf in leaves] if hasattr(model, "roi_head") else leaves
+        proposes = hasattr(model, "roi_head") or getattr(model, "as_two_stage", False)
+        return [leaf.flatten().sort().values for leaf in leaves] if proposes else leaves
 
     with torch.no_grad(), exact_convolutions():
         return relative_error(outputs(ours), outputs(peer))

@@ -52,7 +52,8 @@ def _rows() -> Iterator[Row]:
 
     yield Row("detr-train", partial(step, "detr_r50_coco", COCO, (2, 1)), 2, 1.15)
     yield Row("detr-loss", detr_loss, 5, 6, synchronisations=1)
-    yield Row("dino-train", partial(step, "dino_r50_coco", COCO, (2, 1)), 1.5, 1.3, synchronisations=2)
+    dino = partial(step, "dino_r50_coco", COCO, (2, 1), checked=(256, 320))  # more cells than queries
+    yield Row("dino-train", dino, 1.5, 1.3, synchronisations=2)
     for name, config in (("rfdetr", "rfdetr_small_coco"), ("rfdetr-seg", "rfdetr_seg_small_coco")):
         yield Row(f"{name}-train", partial(rfdetr_step, config, (4, 1)), 2, 1.5, synchronisations=1)
         predict = partial(rfdetr_step, config, (1, 1), training=False)

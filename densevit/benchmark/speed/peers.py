@@ -23,6 +23,7 @@ MISSING = "no peer: give the authors' MPViT with --against"
 
 # What a small run sets, wherever a model's config has the key.
 _SMALL = dict(channels=16, conv_out_channels=16, fc_out_channels=32, num=16, nms_pre=40, max_per_img=10)
+_SMALL |= dict(num_queries=20, num_dn_queries=14)
 
 
 def read_peers(names: Sequence[str]) -> dict[str, Config]:

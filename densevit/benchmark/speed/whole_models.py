@@ -23,9 +23,11 @@ def step(
     trial: Trial,
     training: bool = True,
     compiled: bool = False,
+    checked: Size = CHECKED_SIZE,
 ) -> Figures:
     """`batches` are those on a GPU and on a CPU. With `compiled`, both sides are.
 
+    Outputs are compared on an image of the `checked` size.
     Beside compiled code of ours runs the eager model, to find when compiling has paid off.
     """
     setting = trial.setting
@@ -44,7 +46,7 @@ def step(
         theirs = random_model(peer, size).to(setting.device)
         if not share_weights(ours, theirs):
             raise UserError(f"the weights of {peer.filename} do not fit {name}, so it is another model")
-        result["error"] = within_tolerance(output_error(ours, theirs, config, min(size, CHECKED_SIZE)))
+        result["error"] = within_tolerance(output_error(ours, theirs, config, min(size, checked)))
         sides["peer"] = stock_step(theirs, peer, batch, setting, training, compiled)
     if setting.compile != "off":
         sides["eager"] = our_step(deepcopy(ours), config, batch, setting.eager, training)
