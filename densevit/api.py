@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -19,10 +20,15 @@ if TYPE_CHECKING:
     from mmengine import Config
 
     from densevit.adapt.data_report import DataSummary
+    from densevit.data.findings import Findings
     from densevit.inference.export.writing import Exported
 
 AnyPath = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
+
+# The shipped configs that `train` fits to a folder itself, and the flags that it then shares with `init`.
+FROM_A_FOLDER = ("segmentation", "detection")
+FITTING = ("images", "labels", "format", "splits", "backbone", "size", "epochs", "augment")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,9 @@ def init(
     format: str | None = None,
     splits: str | None = None,
     backbone: str | None = None,
+    size: int | None = None,
+    epochs: int | None = None,
+    augment: str | Sequence[str] = (),
     cfg_options: Options = None,
 ) -> Path:
     """Writes `out`, a config that stands alone, for the data in `data_root` or for another backbone.
@@ -55,41 +64,20 @@ def init(
         images, labels: patterns of their paths, where `init` should not find them itself.
         format: that of the labels, where their content does not tell.
         splits: the pattern of the files that list each split's images.
+        size: the longer side to which images are resized, in place of one that follows their objects.
+        epochs: the number of passes over the training images, in place of one that follows their number.
+        augment: "none", "no-mirror", "rotate", or the last two.
     """
-    from densevit.adapt.backbone_swap import swap_backbone
-    from densevit.adapt.checks import survey_config
-    from densevit.adapt.for_data import adapt_to_data
     from densevit.configure.writing import check_new, write_config
-    from densevit.console import printable
-    from densevit.data.cache import reading_once
-    from densevit.data.discovery.proposal import Stated
-    from densevit.data.discovery.questions import Question
-    from densevit.data.findings import Findings, describe
+    from densevit.data.findings import describe
 
     out = Path(out).expanduser()
     check_new(out)
-    new = configured(config, cfg_options)
-    changes, findings = swap_backbone(new, backbone) if backbone else [], Findings()
-    images, labels = ([side] if isinstance(side, str) else side or () for side in (images, labels))
-    stated = Stated(images, labels, format, splits)
-    if any(stated) and not data_root:
-        raise UserError(
-            "--images, --labels, --format and --splits need --data-root, where their paths start."
-        )
-    try:
-        with reading_once():
-            if data_root:
-                changes += adapt_to_data(new, data_root, stated)
-                findings = survey_config(new, ("train", "val", "test"))[1]
-    except Question as question:
-        options = [f"{key}={value}" for key, value in (cfg_options or {}).items()]
-        given = dict(backbone=backbone, data_root=data_root, **stated._asdict(), cfg_options=options, out=out)
-        start = os.fspath(config) if isinstance(config, str | os.PathLike) else config.filename or "CONFIG"
-        raise UserError(question.asked(["densevit", "init", start], given)) from None
+    flags = dict(backbone=backbone, data_root=data_root, images=images, labels=labels, format=format)
+    flags |= dict(splits=splits, size=size, epochs=epochs, augment=augment, cfg_options=cfg_options, out=out)
+    new, changes, findings = _fitted("init", config, flags, "auto")
     origin = config if isinstance(config, str | os.PathLike) else "a Config"
     write_config(new, out, [f"Written by `densevit init` from {origin}.", *(f"- {c}" for c in changes)])
-    for change in changes:
-        print(f"- {printable(change)}")
     for note in describe(findings.notes):
         print(f"note: {note}")
     name = shlex.quote(str(out))
@@ -97,6 +85,52 @@ def init(
         raise UserError(f"{faults}\nWrote {out}. Mend these faults, then run `densevit check {name}`.")
     print(f"Wrote {out}. Look at the data with `densevit check {name}`, or run `densevit train {name}`.")
     return out
+
+
+def _fitted(
+    command: str, config: AnyPath | Config, flags: dict[str, Any], device: str
+) -> tuple[Config, list[str], Findings]:
+    """What `init` makes of a config, the changes, which it prints, and what is amiss with the data.
+
+    `flags` are all of the command's, which a question about the data repeats.
+    """
+    from densevit.adapt.backbone_swap import swap_backbone
+    from densevit.adapt.checks import survey_config
+    from densevit.adapt.for_data import adapt_to_data
+    from densevit.adapt.wishes import Wishes
+    from densevit.console import printable
+    from densevit.data.cache import reading_once
+    from densevit.data.discovery.proposal import Stated
+    from densevit.data.discovery.questions import Question
+    from densevit.data.findings import Findings
+    from densevit.engine.hardware.device import choose_device
+
+    images, labels, augment = (
+        [flags[key]] if isinstance(flags[key], str) else flags[key] or ()
+        for key in ("images", "labels", "augment")
+    )
+    stated = Stated(images, labels, flags["format"], flags["splits"])
+    wishes = Wishes(flags["size"], flags["epochs"], augment, choose_device(device).type == "cuda")
+    if not flags["data_root"] and (
+        given := [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
+    ):
+        raise UserError(f"{' and '.join(given)} need --data-root, the folder that the config is fitted to.")
+    new = configured(config, flags["cfg_options"])
+    changes, findings = swap_backbone(new, flags["backbone"]) if flags["backbone"] else [], Findings()
+    try:
+        with reading_once():
+            if flags["data_root"]:
+                changes += adapt_to_data(new, flags["data_root"], stated, wishes)
+                findings = survey_config(new, ("train", "val", "test"))[1]
+    except Question as question:
+        options = [f"{key}={value}" for key, value in (flags["cfg_options"] or {}).items()]
+        start = os.fspath(config) if isinstance(config, str | os.PathLike) else config.filename or "CONFIG"
+        raise UserError(
+            question.asked(["densevit", command, start], dict(flags, cfg_options=options))
+        ) from None
+    for change in changes:
+        print(f"- {printable(change)}")
+    return new, changes, findings
 
 
 def check(
@@ -119,6 +153,15 @@ def train(
     *,
     data_root: AnyPath | None = None,
     work_dir: AnyPath | None = None,
+    minutes: float | None = None,
+    images: str | Sequence[str] = (),
+    labels: str | Sequence[str] = (),
+    format: str | None = None,
+    splits: str | None = None,
+    backbone: str | None = None,
+    size: int | None = None,
+    epochs: int | None = None,
+    augment: str | Sequence[str] = (),
     pretrained: AnyPath | None = None,
     resume: AnyPath | bool | None = None,
     auto_scale_lr: bool = False,
@@ -133,14 +176,42 @@ def train(
 ) -> Training:
     """Trains a model, and leaves checkpoints, best.pth and curves.png in `work_dir`.
 
+    For the configs "segmentation" and "detection" it first does `init` and `check` on `data_root`, and also
+    leaves metrics.json and report.html.
+
     Args:
+        minutes: fits the schedule into this time, from the call to its return.
+        images, labels, format, splits, backbone, size, epochs, augment: as for `init`, with those configs.
         pretrained: a backbone's or a whole model's weights, "imagenet", "distil" to learn from a teacher,
             or "none" to train from scratch.
         resume: True continues from the work folder's newest checkpoint, and a path from that one.
     """
-    from densevit.configure.overrides import add_tensorboard, set_pretrained
+    began = time.monotonic()
 
-    loaded = for_run(configured(config, cfg_options, data_root), work_dir, launcher)
+    from densevit.configure.overrides import add_tensorboard, set_pretrained
+    from densevit.engine.training.pacing import Budget
+
+    budget, from_a_folder = Budget(minutes, began), isinstance(config, str) and config in FROM_A_FOLDER
+    flags: dict[str, Any] = dict(
+        data_root=data_root, images=images, labels=labels, format=format, splits=splits
+    )
+    flags |= dict(backbone=backbone, size=size, epochs=epochs, augment=augment, minutes=minutes)
+    flags |= dict(work_dir=work_dir, pretrained=pretrained, cfg_options=cfg_options)
+    flags |= {
+        key: value for key, value in dict(device=device, precision=precision).items() if value != "auto"
+    }
+    if minutes and epochs:
+        raise UserError("--minutes and --epochs both set the run's length. Give one of them.")
+    if from_a_folder:
+        loaded = _for_folder(str(config), flags, resume, str(device))
+    elif given := [f"--{key}" for key in FITTING if flags[key]]:
+        raise UserError(
+            f"With this config, {given[0]} is for `densevit init CONFIG --data-root DIR --out FILE`. Train "
+            "the file that it writes."
+        )
+    else:
+        loaded = configured(config, cfg_options, data_root)
+    for_run(loaded, work_dir, launcher, str(config) if from_a_folder else None)
     if pretrained:
         set_pretrained(loaded, os.fspath(pretrained))
     if resume:
@@ -156,11 +227,54 @@ def train(
 
     compile, backend = switches(compile, backend, eager)
     with using(backend):
-        last = runs.train(loaded, str(device), precision, compile)
+        last = runs.train(
+            loaded,
+            str(device),
+            precision,
+            compile,
+            budget if minutes or from_a_folder else None,
+            from_a_folder,
+        )
     best = Path(loaded.work_dir, "best.pth")
     if not best.exists():
         return Training(last, {}, last)
-    return Training(best, read_checkpoint(best)["meta"]["scores"], last)
+    result = Training(best, read_checkpoint(best)["meta"]["scores"], last)
+    if from_a_folder:
+        _conclude(loaded, result)
+    return result
+
+
+def _conclude(config: Config, result: Training) -> None:
+    from densevit.configure.splits import tested_split
+    from densevit.engine.training.history import headline
+
+    name = shlex.quote(str(result.checkpoint))
+    print(f"\nThe model is {result.checkpoint}. On the validation data: {headline(result.scores)}")
+    print(f"Its mistakes are in {result.checkpoint.with_name('report.html')}")
+    print(f"Run it with `densevit predict {name} IMAGES --out DIR`.")
+    if tested_split(config) == "test":
+        print(f"`densevit test {name}` scores it on the test split, which training has not looked at.")
+
+
+def _for_folder(name: str, flags: dict[str, Any], resume: AnyPath | bool | None, device: str) -> Config:
+    """A config that is fitted to the data and checked. A resumed run keeps the one that it began with."""
+    from densevit.adapt.data_report import report_data
+    from densevit.data.cache import reading_once
+    from densevit.engine.work_folder import LAST_CONFIG
+
+    folder = Path(flags["work_dir"] or Path("work_dirs", name)).expanduser()
+    earlier = folder if resume in (None, False, True, "auto") else Path(os.fspath(resume)).expanduser().parent  # type: ignore[arg-type]
+    if resume and (earlier / LAST_CONFIG).is_file() and any(earlier.glob("*.pth")):
+        print(f"The run keeps the config that it began with, {earlier / LAST_CONFIG}")
+        kept = configured(earlier / LAST_CONFIG, flags["cfg_options"], flags["data_root"])
+        kept.work_dir = str(folder)
+        return kept
+    if not flags["data_root"]:
+        raise UserError(f"`densevit train {name}` needs --data-root, the folder of your labelled images.")
+    with reading_once():
+        config = _fitted("train", name, flags, device)[0]
+        report_data(config, folder / "check")
+    return config
 
 
 def test(

@@ -84,6 +84,8 @@ def _connect(config: Config, model: Part, new: Part, backbone: Backbone) -> list
         new["out_indices"] = (-1,)
         model.pop("in_channels", None)
         return []
+    if getattr(model_class(config, model), "reads_any_maps", False):
+        return []
     scope, necks = config.default_scope, as_list(model.get("neck"))
     old_pyramid = necks.pop(0) if necks and necks[0]["type"] in PYRAMIDS else None
     old = _old_levels(model, old_pyramid, scope)

@@ -8,9 +8,13 @@ from typing import Any
 from mmengine import Config
 
 from densevit.adapt.accounting import describe_split, describe_unused, unused_files
+from densevit.adapt.augmenting import stop_mirroring, switch_augmentation
 from densevit.adapt.checks import survey_config
 from densevit.adapt.for_images import adapt_to_images
+from densevit.adapt.pipelines import fit_pipelines
+from densevit.adapt.rates import raise_new_rates, weigh_classes
 from densevit.adapt.schedule import adapt_schedule
+from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_counts, import_densevit
 from densevit.data.checked import SKIPPABLE
@@ -21,7 +25,9 @@ from densevit.errors import UserError
 from densevit.tasks import task_of
 
 
-def adapt_to_data(config: Config, folder: str | os.PathLike[str], stated: Stated) -> list[str]:
+def adapt_to_data(
+    config: Config, folder: str | os.PathLike[str], stated: Stated, wishes: Wishes
+) -> list[str]:
     """Points the config at the data in `folder`, and returns the changes made."""
     root = Path(os.path.abspath(Path(folder).expanduser()))
     if not root.is_dir():
@@ -47,20 +53,19 @@ def adapt_to_data(config: Config, folder: str | os.PathLike[str], stated: Stated
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
     adapt_to_images(config, splits, changes)
     task.adapt_to_labels(config, splits, changes)
+    images, windows = len(splits[0].survey.samples), 1
+    is_fitted = images < recipe_of(config).enough
+    if images and (is_fitted or wishes.size):
+        windows = fit_pipelines(config, splits[0], wishes, changes)
+    switch_augmentation(config, wishes.augment, changes)
     if sided := sided_names(classes):
-        _stop_mirroring(config)
+        stop_mirroring(config)
         changes.append(f"Images are not mirrored, since that would change the class {sided[0]!r}.")
-    adapt_schedule(config, len(splits[0].survey.samples), changes)
+    if is_fitted and task.dense:
+        raise_new_rates(config, changes)
+        weigh_classes(config, splits[0], changes)
+    adapt_schedule(config, images, windows, wishes, changes)
     return changes
-
-
-def _stop_mirroring(config: Config) -> None:
-    for step in dicts_in(list(config.values())):
-        kind = str(step.get("type")).rpartition(".")[2]
-        if kind == "RandomFlip":
-            step.update(prob=0.0, direction="horizontal")
-        elif kind == "TrainView":
-            step["flip"] = 0.0
 
 
 def _size_heads(config: Config, count: int) -> None:

@@ -5,24 +5,28 @@ from bisect import bisect
 
 from mmengine import Config
 
+from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import dicts_in
-from densevit.tasks import task_of
 
 FEWEST_STEPS = 500
+VALIDATIONS = 10
 
 
-def adapt_schedule(config: Config, images: int, changes: list[str]) -> None:
-    """Warm-up and linear decay, with a batch and a number of steps that grow with the data."""
-    rule = task_of(config).recipe
-    if images >= rule.enough:
+def adapt_schedule(config: Config, images: int, windows: int, wishes: Wishes, changes: list[str]) -> None:
+    """A batch and a number of steps that grow with the data. An epoch takes `windows` from each image."""
+    rule = recipe_of(config)
+    if images >= rule.enough and not wishes.epochs:
         return
     loader, optimizer = config.train_dataloader, config.optim_wrapper.get("optimizer", {})
     passes = config.optim_wrapper.get("accumulative_counts")  # set if the user has taken charge of the batch
     if passes:
         batch = recipe_batch = loader.batch_size * passes
     else:
-        recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
-        batch = min(recipe_batch, rule.batches[bisect((200, 2000), images)])
+        batch = recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
+        if rule.on_cpu and not wishes.on_gpu:
+            batch = min(batch, rule.on_cpu[1])
+        elif images < rule.enough:
+            batch = min(batch, rule.batches[bisect((200, 2000), images)])
     if batch < recipe_batch and "lr" in optimizer:
         power = 1 if optimizer.get("type") == "SGD" else 0.5  # the usual rules for SGD and for Adam
         optimizer["lr"] = float(f"{optimizer['lr'] * (batch / recipe_batch) ** power:.2g}")
@@ -30,9 +34,21 @@ def adapt_schedule(config: Config, images: int, changes: list[str]) -> None:
     config.auto_scale_lr = dict(enable=False, base_batch_size=batch)
     loader.sampler = dict(type="InfiniteSampler", shuffle=True)
 
-    steps = max(FEWEST_STEPS, 100 * math.ceil(rule.epochs * images / batch / 100))
-    steps = min(steps, config.train_cfg.get("max_iters") or steps)
-    interval, warm_up = math.ceil(steps / 10), min(steps // 20, 1500)
+    steps = math.ceil((wishes.epochs or rule.epochs) * images * windows / batch)
+    if not wishes.epochs:
+        steps = max(FEWEST_STEPS, 100 * math.ceil(steps / 100))
+        steps = min(steps, config.train_cfg.get("max_iters") or steps)
+    interval = math.ceil(steps / min(VALIDATIONS, wishes.epochs or VALIDATIONS))
+    set_length(config, steps, interval)
+    changes.append(
+        f"Schedule: {steps:,} steps of {batch} images at a learning rate of {optimizer.get('lr')}, with "
+        f"validation and a checkpoint every {interval:,}."
+    )
+
+
+def set_length(config: Config, steps: int, interval: int) -> None:
+    """Warm-up and linear decay over `steps`, with validation and a checkpoint every `interval`."""
+    warm_up = min(steps // 20, 1500)
     config.train_cfg = dict(type="IterBasedTrainLoop", max_iters=steps, val_interval=interval)
     rise = dict(type="LinearLR", start_factor=0.001, by_epoch=False, begin=0, end=warm_up)
     fall = dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False, begin=warm_up, end=steps)
@@ -43,7 +59,3 @@ def adapt_schedule(config: Config, images: int, changes: list[str]) -> None:
         elif hook.get("type") == "LoggerHook":
             hook.update(interval=min(hook.get("interval", 50), interval), log_metric_by_epoch=False)
     config.log_processor = dict(config.get("log_processor") or {}, by_epoch=False)
-    changes.append(
-        f"Schedule: {steps:,} steps of {batch} images at a learning rate of {optimizer.get('lr')}, with "
-        f"validation and a checkpoint every {interval:,}."
-    )

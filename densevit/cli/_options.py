@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace, _ActionsContainer
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,6 +39,41 @@ def add_model(parser: ArgumentParser, more: str = "") -> None:
 def add_data(parser: ArgumentParser) -> None:
     parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, in place of the config's")
     add_cfg_options(parser)
+
+
+def add_fitting(parser: _ActionsContainer) -> None:
+    """How a config is fitted to a backbone and to data."""
+    parser.add_argument("--backbone", metavar="NAME", help="such as mpvit_small, swin_tiny or pvtv2_b2")
+    for flag, example in (("images", "{split}/images/{id}.jpg"), ("labels", "{split}/masks/{id}_mask.png")):
+        parser.add_argument(
+            f"--{flag}",
+            nargs="+",
+            action="extend",
+            metavar="PATTERN",
+            help=f"where the {flag} are in DIR, such as '{example}' (default: found)",
+        )
+    parser.add_argument(
+        "--format", help="masks, instances, coco, yolo, voc, labelme, via or results (default: by content)"
+    )
+    parser.add_argument(
+        "--splits", metavar="PATTERN", help="the lists of each split's images, such as 'fold1/{split}.txt'"
+    )
+    parser.add_argument(
+        "--size",
+        type=int,
+        metavar="N",
+        help="the images' longer side for the model (default: by their objects)",
+    )
+    parser.add_argument(
+        "--epochs", type=int, metavar="N", help="passes over the training images (default: by their number)"
+    )
+    parser.add_argument(
+        "--augment",
+        nargs="+",
+        action="extend",
+        choices=["none", "no-mirror", "rotate"],
+        help="no augmentation, no mirror images, or turns by any angle",
+    )
 
 
 def add_cfg_options(parser: ArgumentParser) -> None:

@@ -1,5 +1,8 @@
 """Train a model.
 
+`densevit train segmentation --data-root DIR` and `densevit train detection --data-root DIR` go from a
+folder to a model, its scores and a report, with no config to write.
+
 Checks the data, keeps the recipe's total batch on any number of GPUs, and leaves checkpoints, best.pth
 and curves.png in the work folder. SIGTERM and Ctrl-C save first.
 """
@@ -7,12 +10,18 @@ and curves.png in the work folder. SIGTERM and Ctrl-C save first.
 from argparse import ArgumentParser, Namespace
 
 from densevit import api
-from densevit.cli._options import WEIGHTS_HELP, add_config, add_run, arguments, prepare_device
+from densevit.cli._options import WEIGHTS_HELP, add_config, add_fitting, add_run, arguments, prepare_device
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     add_run(parser)
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        metavar="M",
+        help="fit the run into this time, start-up and validation included",
+    )
     parser.add_argument(
         "--pretrained",
         metavar="WEIGHTS|imagenet|distil|none",
@@ -32,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="scale the learning rate to the batch, in place of keeping the recipe's total batch",
     )
     parser.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard")
+    add_fitting(parser.add_argument_group("with the configs segmentation and detection"))
 
 
 def run(args: Namespace) -> None:

@@ -16,7 +16,7 @@ TOP_LEVEL = (
     *("model", "load_from", "resume", "tta_model", "tta_pipeline", "optim_wrapper", "param_scheduler"),
     *("auto_scale_lr", "randomness", "custom_hooks", "custom_imports", "default_hooks", "default_scope"),
     *("env_cfg", "launcher", "experiment_name", "log_level", "log_processor", "visualizer", "work_dir"),
-    *("find_unused_parameters", "model_wrapper_cfg", "sync_bn", "distil"),
+    *("find_unused_parameters", "model_wrapper_cfg", "sync_bn", "distil", "time_limit"),
     *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type"),
 )
 
@@ -52,6 +52,7 @@ _CLOSED = {
     "train_cfg": "max_iters max_epochs by_epoch val_interval val_begin dynamic_intervals",
     "val_cfg": "fp16",
     "test_cfg": "fp16",
+    "time_limit": "minutes val_every",
     "distil": "when weight min_lr",
     "auto_scale_lr": "enable base_batch_size",
     "randomness": "seed deterministic diff_rank_seed",

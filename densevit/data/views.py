@@ -48,6 +48,7 @@ class TrainView(View):
         padding: Instead shifts the whole image by up to this many pixels, as is usual on CIFAR.
         flip: The chance of a horizontal flip.
         rand_augment: The arguments of `RandAugment`, or None.
+        rotate: Turns the square by any angle.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class TrainView(View):
         flip: float = 0.5,
         rand_augment: Mapping[str, Any] | None = None,
         interpolation: str = "bicubic",
+        rotate: bool = False,
     ) -> None:
         mode = _mode(interpolation)
         if padding is None:
@@ -65,6 +67,7 @@ class TrainView(View):
         else:
             self.steps = [v2.Resize((size, size), mode), v2.RandomCrop(size, padding)]
         self.steps += [v2.RandomHorizontalFlip(flip)] if flip else []
+        self.steps += [v2.RandomRotation(180, InterpolationMode.BILINEAR, fill=128)] if rotate else []
         self.steps += [RandAugment(mode, **rand_augment)] if rand_augment else []
 
 

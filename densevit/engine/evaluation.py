@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.batches.workers import load_batches
 from densevit.engine.hardware.device import autocast, send
 from densevit.engine.logs import muted, unfiltered
+from densevit.tasks.detection import TASK as DETECTION
+from densevit.tasks.detection.tiles import has_tiles
 
 
 class Evaluation(BaseLoop):
@@ -35,6 +37,7 @@ class Evaluation(BaseLoop):
         self.mode, self.model, self.evaluator = mode, model, evaluator
         self.precision, self.call_hook, self.accelerator = precision, call_hook, accelerator
         self.one_size = one_size  # the model takes no batch of several sizes
+        self.every = 1  # a run that is short of time scores only one batch in so many
         self.device = next(model.parameters()).device
         evaluator.dataset_meta = getattr(loader.dataset, "metainfo", {})
         for metric in evaluator.metrics:
@@ -49,8 +52,9 @@ class Evaluation(BaseLoop):
         self.model.eval()
         # cuDNN would search anew for every image size.
         searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        with closing(load_batches(loader, enumerate(loader.batch_sampler), self.device)) as batches:
-            for index, batch in enumerate(Progress(batches, f"{mode} batch", total=len(loader))):
+        chosen = list(islice(loader.batch_sampler, 0, None, self.every))
+        with closing(load_batches(loader, enumerate(chosen), self.device)) as batches:
+            for index, batch in enumerate(Progress(batches, f"{mode} batch", total=len(chosen))):
                 self._score(index, batch.data)
         torch.backends.cudnn.benchmark = searches
         # The sampler repeats a few images so that all processes get as many; this drops the repeats.
@@ -66,6 +70,10 @@ class Evaluation(BaseLoop):
         self.call_hook(f"before_{mode}_iter", batch_idx=index, data_batch=data)
         outputs = []
         for part in _runs_of_one_size(data) if self.one_size else [data]:
+            if has_tiles(part):  # the accelerator would try the model on whole images
+                with autocast(self.device, self.precision):
+                    outputs += DETECTION.step_in_tiles(getattr(self.model, "module", self.model), part)
+                continue
             with self.accelerator.running(part), autocast(self.device, self.precision):
                 outputs += getattr(self.model, f"{mode}_step")(send(part, self.device))
         self.evaluator.process(data_samples=outputs, data_batch=data)

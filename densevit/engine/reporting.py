@@ -30,6 +30,7 @@ class Reporter:
         self.root = os.path.abspath(test_set_of(trained.config).get("data_root") or "")
         split, count = tested_split(trained.config), len(loop.dataloader.dataset)
         self.data = f"the {split} split: {count:,} image{'s' * (count != 1)} in {self.root}"
+        self.data = f"one batch in {loop.every} of " * (loop.every > 1) + self.data
         self.metric = next(
             (each for each in loop.evaluator.metrics if isinstance(each, Reviewer)), Reviewer()
         )

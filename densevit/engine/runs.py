@@ -16,6 +16,7 @@ from densevit.adapt.channels import check_channels
 from densevit.adapt.checks import check_config
 from densevit.checkpoints.format import check_classes, plain
 from densevit.checkpoints.reading import Source
+from densevit.checkpoints.statements import stored_config
 from densevit.configure.parts import require_parts
 from densevit.console import say, table
 from densevit.engine.hardware.distributed import find_launcher, process_group
@@ -24,6 +25,7 @@ from densevit.engine.reporting import Reporter
 from densevit.engine.runner import Runner
 from densevit.engine.session import session
 from densevit.engine.training.history import scalars
+from densevit.engine.training.pacing import Budget, keep_schedule
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.trainer import Trainer
 from densevit.engine.work_folder import WorkFolder
@@ -33,8 +35,15 @@ from densevit.tasks import task_of
 from densevit.trained import load_trained
 
 
-def train(config: Config, device: str = "auto", precision: str = "auto", compilation: str = "auto") -> Path:
-    """Returns the last checkpoint."""
+def train(
+    config: Config,
+    device: str = "auto",
+    precision: str = "auto",
+    compilation: str = "auto",
+    budget: Budget | None = None,
+    report: bool = False,
+) -> Path:
+    """Returns the last checkpoint. With `report`, best.pth comes with report.html and metrics.json."""
     require_parts(config, "model", "train_dataloader", "train_cfg", "optim_wrapper")
     task_of(config).mend(config)
     with _session(config, device) as chosen:
@@ -47,10 +56,12 @@ def train(config: Config, device: str = "auto", precision: str = "auto", compila
                 raise UserError(
                     "The processes found different checkpoints. Use a folder that all machines share."
                 )
-            trainer = Trainer(config, chosen, precision, compilation, resumed)
+            if resumed:
+                keep_schedule(config, stored_config(resumed.checkpoint) or {}, budget and budget.minutes)
+            trainer = Trainer(config, chosen, precision, compilation, resumed, budget)
             for note in notes:
                 say(note)
-            trainer.train()
+            trainer.train(report)
         say(f"Finished. The last checkpoint is {trainer.last_checkpoint}")
         return trainer.last_checkpoint
 

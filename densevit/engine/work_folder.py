@@ -17,8 +17,11 @@ from densevit.errors import UserError
 from densevit.files import replacing, writable_folder
 
 LOCK_PATIENCE = 5  # seconds, for a run that has just been killed to be gone
+LAST_CONFIG = "last_config.py"  # that of the run whose checkpoints are in the folder
 _CHECKPOINT = re.compile(r"(interim_)?(iter|epoch)_(\d+)\.pth")
-_RESULTS = re.compile(r"best(_.*)?\.pth|last_checkpoint|history\.json|curves\.png|metrics\.json|report\.html")
+_RESULTS = re.compile(
+    r"best(_.*)?\.pth|last_checkpoint|last_config\.py|history\.json|curves\.png|metrics\.json|report\.html"
+)
 
 
 class WorkFolder:

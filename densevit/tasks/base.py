@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from math import ceil, inf
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,10 +41,27 @@ class Split(NamedTuple):
 class Recipe(NamedTuple):
     """What `init` goes by."""
 
-    enough: int  # from this many images on, the published schedule is kept
+    enough: float  # from this many images on, the published schedule is kept
     epochs: int
     batches: tuple[int, int, int]  # under 200 images, under 2,000, and above
     adamw: tuple[float, float]  # a transformer backbone's learning rate and weight decay
+    # Small things are enlarged to the first of these sizes, in pixels, and not shrunk below the second.
+    detail: tuple[float, float] = (0, 0)
+    reach: float = inf  # an image that is this many training windows long is tested in tiles
+    balance: float = 0  # a class's weight in the loss falls with this power of its pixels
+    on_cpu: tuple[int, int] | None = None  # the largest window and batch where there is no GPU
+
+
+class Extents(NamedTuple):
+    """Of some of a split's images."""
+
+    images: np.ndarray  # their heights and widths
+    things: list[tuple[int, int, float]]  # an image's index, a label, and a size in pixels
+
+
+def spread(items: list[Any], most: int) -> list[Any]:
+    """Evenly spaced ones."""
+    return items[:: ceil(len(items) / most)]
 
 
 class Task(ABC):
@@ -101,6 +119,14 @@ class Task(ABC):
 
     def adapt_to_labels(self, config: Config, splits: list[Split], changes: list[str]) -> None:  # noqa: B027
         """Sets what depends on the labels, beyond the number of classes."""
+
+    def extents(self, split: Split) -> Extents:
+        """How large a dense task's images are, and the things in them."""
+        raise NotImplementedError
+
+    def set_tiles(self, config: Config, window: Size) -> None:
+        """Makes a dense task's config test and predict in overlapping tiles."""
+        raise NotImplementedError
 
     def check(self, config: Config, splits: list[Split], findings: Findings) -> None:  # noqa: B027
         """Adds what is wrong between the splits, or between them and the model."""

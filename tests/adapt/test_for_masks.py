@@ -135,7 +135,7 @@ def test_more_than_255_classes_get_another_ignore_index(root):
     assert config.model.data_preprocessor.seg_pad_val == config.model.auxiliary_head.ignore_index == 65535
     assert split_of(config, "val")[0]["data_samples"].gt_sem_seg.data.max() == 255
     assert config.val_evaluator.ignore_index == 65535
-    assert config.train_dataloader.dataset.pipeline[3].ignore_index == 65535
+    assert config.train_dataloader.dataset.pipeline[2].seg_pad_val == 65535
 
 
 def test_ambiguous_folders_get_a_message(root):

@@ -25,6 +25,8 @@ def precision_for(model: nn.Module, config: Config, name: str, device: torch.dev
         and optim_wrapper.get("type") == "AmpOptimWrapper"
     ):
         name = "fp16" if optim_wrapper.get("dtype") == "float16" else "mixed"
+    if name == "auto" and training and device.type == "cpu" and getattr(model, "cpu_bf16", False):
+        name = "bf16" if torch.cpu._is_avx512_bf16_supported() else name
     precision = choose_precision(name, device, training)
     rounding = [type(part) for part in model.modules() if type(part).__module__.startswith(_ROUNDING_BOXES)]
     if precision != "bf16" or not rounding:

@@ -16,6 +16,7 @@ from densevit.console import say
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import Batch, LoadingError
 from densevit.engine.step import TrainStep
+from densevit.engine.training.best_report import BestReport
 from densevit.engine.training.history import headline, scalars
 from densevit.engine.training.monitor import Monitor
 from densevit.engine.training.saving import Saver
@@ -43,6 +44,7 @@ class TrainLoop(BaseLoop):
         interval = options.get("val_interval", 1 if state.by_epoch else 1000)
         self.val_interval = require_count("train_cfg.val_interval", interval)
         self.stop_training = False  # for hooks that stop early
+        self.report: BestReport | None = None
         self.stop = StopRequest()
         logger = (runner.cfg.get("default_hooks") or {}).get("logger") or {}
         self.monitor = Monitor(state, step, self.stop, runner.visualizer, logger.get("interval", 50))
@@ -139,12 +141,16 @@ class TrainLoop(BaseLoop):
         if self.step.ddp:
             self.step.statistics.share()
             barrier()  # from here a signal ends a process at once, so rank 0 must have saved
+        if self.report:
+            self.report.begin()
         with self.stop.immediate():
             scores = scalars(runner.val_loop.run())
         runner.model.train()
         say(f"Validation after step {self.iter}: {headline(scores)}")
         runner.visualizer.add_scalars(scores, step=self.iter)
-        self.saver.keep_best(scores)
+        is_best = self.saver.keep_best(scores)
+        if self.report:
+            self.report.end(scores, is_best)
         self.state.history.val.append(dict(scores, step=self.iter))
         if self.iter < self.max_iters:
             self._record()

@@ -71,10 +71,14 @@ class Saver:
                 self.state.history.write(self.folder.path)
                 self.folder.save(self.snapshot(True), name, self.keep)
 
-    def keep_best(self, scores: dict[str, float]) -> None:
-        """Writes best.pth for the first metric of `save_best`, and best_<metric>.pth for any other."""
+    def keep_best(self, scores: dict[str, float]) -> bool:
+        """Writes best.pth for the first metric of `save_best`, and best_<metric>.pth for any other.
+
+        Returns whether this process wrote best.pth.
+        """
+        is_best = False
         if not is_main_process() or not scores:
-            return
+            return is_best
         for number, wanted in enumerate(self.metrics):
             metric = _find_metric(wanted, scores, self.usual_metrics)
             if not _is_score(metric, scores[metric]):
@@ -92,6 +96,8 @@ class Saver:
                 checkpoint["meta"]["scores"] = scores
                 write_checkpoint(checkpoint, path)
                 say(f"The best {metric} so far: saved {path}")
+                is_best |= number == 0
+        return is_best
 
     def rescore_best(self, fingerprint: str, score: Callable[[State], dict[str, float]]) -> None:
         """A record from other validation data, or from unknown data, is no measure for this run's scores."""

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import State
 from densevit.console import say, warn
-from densevit.engine.acceleration.prover import check_compilation
+from densevit.engine.acceleration.prover import Prover, check_compilation
 from densevit.engine.acceleration.sizing import plan_passes
 from densevit.engine.acceleration.workload import FastPath, Workload, training_loss
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
@@ -26,14 +26,18 @@ from densevit.engine.logs import muted
 from densevit.engine.optimizer import optimizer_state
 from densevit.engine.runner import Runner
 from densevit.engine.step import TrainStep
+from densevit.engine.training.best_report import BestReport
 from densevit.engine.training.fingerprint import fingerprints
 from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
+from densevit.engine.training.pacing import Budget, Pace
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.saving import Saver
 from densevit.engine.training.starting import start
 from densevit.engine.training.state import TrainState
+from densevit.engine.work_folder import LAST_CONFIG
 from densevit.errors import UserError
+from densevit.files import replacing
 from densevit.models.build import building
 from densevit.tasks import task_of
 
@@ -50,6 +54,7 @@ class Trainer(Runner):
         precision: str,
         compilation: str,
         resumed: Resumption | None,
+        budget: Budget | None = None,
     ) -> None:
         self.fixed_size = not task_of(config).varying_sizes(training=True)
         torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
@@ -57,11 +62,12 @@ class Trainer(Runner):
         self.precision = precision_for(self.model, config, precision, device, training=True)
         check_compilation(compilation, not self.fixed_size)
         self.compilation = compilation
-        self.resumed = resumed
+        self.resumed, self.budget = resumed, None if resumed else budget
         self.first_step = resumed.step if resumed else 0
         self._resume = resumed is not None  # hooks read this
 
-    def train(self) -> torch.nn.Module:
+    def train(self, report: bool = False) -> torch.nn.Module:
+        """With `report`, best.pth comes with report.html and metrics.json."""
         config, resumed = self.cfg, self.resumed
         plan = plan_batch(config, self.world_size)
         with building("starting weights"):
@@ -74,17 +80,25 @@ class Trainer(Runner):
         self.optim_wrapper = step.optim_wrapper
         origin.adjust_rates(step.optimizer)
         loader, path, in_use = self._plan(plan, step.model)
+        path.compile(self._workload(step.model, loader))
+        if config.get("val_dataloader"):
+            self._val_loop = self.build_evaluation("val", "fp32")
+        if self.budget:
+            with path.active():
+                self._pace(self.budget, loader)
+        if self.val_loop:
+            self.val_loop.every = (config.get("time_limit") or {}).get("val_every", 1)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
         saver = Saver(
             state, self.folder, saving, partial(self._snapshot, step, loader), task_of(config).scores
         )
         self._train_loop = loop = TrainLoop(self, state, loader, step, saver)
+        if report and self.val_loop:
+            loop.report = BestReport(config, step.model, self.val_loop)
         if config.get("param_scheduler"):
             with building("param_scheduler"):
                 self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
-        if config.get("val_dataloader"):
-            self._val_loop = self.build_evaluation("val", "fp32")
         self.fingerprints = fingerprints(
             config, loader.dataset, self.val_loop and self.val_dataloader.dataset
         )
@@ -96,7 +110,6 @@ class Trainer(Runner):
                 saver.rescore_best(self.fingerprints["val"], partial(self._score, step.model))
             resumed.restore(state, step, self.call_hook)
             loop.replay_schedule()
-        path.compile(self._workload(step.model, loader))
         self._announce(loader.plan, in_use)
         self._enter_folder(saver)
         with path.active():
@@ -104,6 +117,21 @@ class Trainer(Runner):
         self.call_hook("after_run")
         self.visualizer.close()
         return self.model
+
+    def _pace(self, budget: Budget, loader: StepLoader) -> None:
+        config = self.cfg
+        spare = StepLoader(loader.source, loader.plan, self.rank, self.seed, 0, self.device)
+        step = TrainStep(self.model, config.optim_wrapper, self.precision)
+        pace = Pace.measure(step, spare, self.val_loop, budget)
+        self.model.train()
+        if budget.minutes:
+            pace.fit(config, budget)
+            vars(self).pop("config_text", None)
+            self.dump_config()
+        else:
+            state = TrainState.at(0, config.train_cfg, len(loader))
+            length = state.max_epochs if state.by_epoch else state.max_iters
+            pace.announce(state.max_iters, ceil(length / config.train_cfg.get("val_interval", length)))
 
     def _scaled_optimizer(self, plan: BatchPlan) -> dict[str, Any]:
         options = deepcopy(self.cfg.optim_wrapper)
@@ -142,6 +170,9 @@ class Trainer(Runner):
             return loader_for(plans[0]), FastPath.forced(self.compilation), ""
         state = TrainState.at(self.first_step, config.train_cfg, len(loader_for(plans[0])))
         steps = state.max_iters - state.iter
+        if self.budget and self.budget.minutes:
+            cost = Prover(self._workload(model, loader_for(plan)), together=True).eager()
+            steps = int(self.budget.seconds_left() / (cost.seconds * plan.passes)) if cost.seconds else 0
         plan, path, in_use = plan_passes(
             plan, plans, lambda each: self._workload(model, loader_for(each)), steps, self.compilation
         )
@@ -204,6 +235,8 @@ class Trainer(Runner):
         barrier()  # the weights may have come from this folder
         if self.rank == 0:
             self.folder.make_way()
+            with replacing(self.folder.path / LAST_CONFIG) as file:
+                file.write(self.config_text.encode())
         if self.resumed:
             saver.after_step(needed=True)
 

@@ -1,5 +1,6 @@
 """Object detection and instance segmentation, on mmdet."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import cv2
@@ -18,6 +19,7 @@ from densevit.tasks.detection.coco_data import adapt_detector, check_objects, pr
 from densevit.tasks.detection.coco_results import CocoResults
 from densevit.tasks.detection.comparing import compare_objects
 from densevit.tasks.detection.detections import Detections, Mask, detect_in_windows
+from densevit.tasks.detection.tiles import as_instances, detect_in_tiles, is_tiled, object_sizes, set_tiles
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
 
@@ -31,13 +33,16 @@ _STRETCH_MASKS = ("SOLO", "SOLOv2", "CondInst", "BoxInst", "YOLACT", "MaskFormer
 
 class DetectionTask(Task):
     name = "detection"
-    recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05))  # AdamW as in the Swin and MPViT papers
+    # AdamW as in the Swin and MPViT papers
+    recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05), detail=(20, 28))
     metric, points = "mAP", 100
     scores: ClassVar = {"bbox_mAP": "box AP", "segm_mAP": "mask AP"}
     without_classes = ("RPN",)
     records = CocoResults
     find_data = staticmethod(use_objects)
     adapt_to_labels = staticmethod(adapt_detector)
+    extents = staticmethod(object_sizes)
+    set_tiles = staticmethod(set_tiles)
     check = staticmethod(check_objects)
     compare = staticmethod(compare_objects)
     in_windows = staticmethod(detect_in_windows)
@@ -86,6 +91,8 @@ class DetectionTask(Task):
 
     def set_tta(self, config: Config) -> None:
         """A config that has no augmentations gets flips."""
+        if "TiledView" in map(type_name, steps_for_testing(config)):
+            raise UserError("This model is tested in tiles, which --tta cannot merge. Drop it.")
         if "tta_pipeline" not in config:
             dataset = datasets_in(config.test_dataloader)[0]
             if sided := sided_names((dataset.get("metainfo") or {}).get("classes", ())):
@@ -109,7 +116,17 @@ class DetectionTask(Task):
             raise UserError("mmdet merges augmented boxes but not masks. Test this model without --tta.")
         super().set_tta(config)
 
+    def step_in_tiles(self, model: Any, batch: Any) -> list[Any]:
+        """Stands in for `test_step`, with the very code that predicts an image."""
+        batch = model.data_preprocessor(batch, False)
+        for inputs, sample in zip(batch["inputs"].split(1), batch["data_samples"], strict=True):
+            found = detect_in_tiles(partial(self.predict, model, naming=Naming((), ())), inputs, sample)
+            sample.pred_instances = as_instances(found)
+        return batch["data_samples"]
+
     def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Detections:
+        if is_tiled(sample):
+            return detect_in_tiles(partial(self.predict, model, naming=naming), inputs, sample)
         size = np.array(sample.ori_shape[::-1])
         canvas = np.ceil(size * min(1, (MASK_PIXELS / size.prod()) ** 0.5)).astype(int)
         growth = size / canvas

@@ -97,7 +97,7 @@ def _make_room(model: dict[str, Any], objects: int) -> None:
 
 
 def _drop_masks(config: Config) -> None:
-    head = config.model.get("roi_head") or {}
+    head = config.model.get("roi_head") or (config.model if config.model.get("mask_head") is True else {})
     if not head.get("mask_head") or "mask_iou_head" in head or "semantic_head" in head:
         raise UserError(
             f"The data has boxes without masks, and {config.model.type} needs masks. "

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
+from densevit.tasks.segmentation.extents import region_widths, slide
 from densevit.tasks.segmentation.fast_steps import with_fast_steps
 from densevit.tasks.segmentation.label_map import Segmentation, compare_maps, paint_truth, segment_in_windows
 from densevit.tasks.segmentation.mask_data import check_masks, use_masks
@@ -20,11 +21,14 @@ from densevit.tasks.segmentation.mending import mend_segmentor
 
 class SegmentationTask(Task):
     name = "segmentation"
-    recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01))  # AdamW as in the Swin and MPViT papers
+    # AdamW as in the Swin and MPViT papers
+    recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01), detail=(5, 24))
     metric = "mIoU"
     scores: ClassVar = {"mIoU": "mIoU"}
     without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_masks)
+    extents = staticmethod(region_widths)
+    set_tiles = staticmethod(slide)
     check = staticmethod(check_masks)
     mend = staticmethod(mend_segmentor)
     train_loader = staticmethod(with_fast_steps)
