@@ -25,9 +25,10 @@ def whole_life(work, *configs):
             folder = Path(work, config.parent.name)
             print(f"MODEL {folder.name}")
             length = "train_cfg.max_iters" if "upernet" in folder.name else "train_cfg.max_epochs"
-            densevit.train(config, work_dir=folder, cfg_options={length: 1})
+            few = {"train_dataloader.dataset.indices": 4}  # an epoch is one step, of both shapes of image
+            densevit.train(config, work_dir=folder, cfg_options={length: 1, **few})
             print("WARM")
-            trained = densevit.train(config, work_dir=folder, cfg_options={length: 2}, resume=True)
+            trained = densevit.train(config, work_dir=folder, cfg_options={length: 2, **few}, resume=True)
             scores = densevit.test(trained, work_dir=folder)
             image = next(path for path in sorted(config.parent.rglob("*")) if path.suffix in (".png", ".jpg"))
             predictor = densevit.Predictor(trained)

@@ -1,5 +1,6 @@
 """Runs commands in real processes, forked from one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,11 +16,16 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from densevit import cli
+from densevit.engine.training.history import History
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["densevit.engine.runs", "torch._dynamo"]
-    + [f"{host}.{part}" for host in ("mmseg", "mmdet") for part in ("models", "datasets", "evaluation")]
+    ["pytest", "densevit.engine.runs", "torch._dynamo"]
+    + [
+        f"{host}.{part}"
+        for host in ("mmseg", "mmdet")
+        for part in ("models", "datasets", "evaluation", "engine")
+    ]
 )
 PATIENCE = 300
 
@@ -130,7 +136,14 @@ def two_ranks():
     return [dict(shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
 
 
+def economise():
+    """For a forked process. Collections pass over what it inherits, and runs draw no curves."""
+    gc.freeze()
+    History.draw = lambda self, folder: None
+
+
 def _main(arguments, environment):
+    economise()
     os.setsid()
     os.environ.update(environment)
     torch.set_num_threads(1)

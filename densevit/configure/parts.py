@@ -1,6 +1,8 @@
 """Finds the parts of a config."""
 
 import inspect
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from mmengine import Config
@@ -20,7 +22,8 @@ def require_parts(config: Config, *keys: str) -> None:
         raise UserError(f"{name} has no {missing}. Use a whole config, not one of its bases.")
 
 
-def arguments_of(kind: Any) -> dict[str, Any]:
+@cache
+def arguments_of(kind: Any) -> Mapping[str, Any]:
     """The arguments of a part's class and of its base classes, each with its default or None."""
     found: dict[str, Any] = {}
     for owner in getattr(kind, "__mro__", [object])[:-1]:

@@ -75,7 +75,7 @@ class _Comparison:
             return
         alike = self._take_the_same_arguments(own, stated)
         unset: dict[str, Any] = dict.fromkeys([*stated, *own])
-        in_force = [unset | arguments_of(self.kind(side)) | side for side in (own, stated)]
+        in_force = [{**unset, **arguments_of(self.kind(side)), **side} for side in (own, stated)]
         for key in unset:
             mine, theirs = (side[key] for side in in_force)
             # A mean and a deviation come with the weights, since training may have adopted other ones.
