@@ -118,6 +118,7 @@ class StandIns:
         self.configs["detr_r50_coco"] = config = detr_config(self.folder)
         save_untrained(load_config(config), self.weights)
         photo().save("street.jpg")
+        photo().save("street.mp4", "PNG")  # FFmpeg goes by the content
 
     def training(self):
         self.configs["mpvit_upernet_ade20k"] = segmentation_config(self.folder)

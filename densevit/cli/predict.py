@@ -1,6 +1,6 @@
-"""Predict images or folders of them, and write overlays, label maps or COCO-format results.
+"""Predict images, videos or folders, and write overlays, label maps, COCO-format results or pre-labels.
 
-An image that cannot be read is reported and skipped, and the exit status is then 1.
+A file that cannot be read is reported and skipped, and the exit status is then 1.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "images",
         nargs="+",
-        metavar="IMAGE_OR_FOLDER",
+        metavar="IMAGE_FOLDER_OR_VIDEO",
         help="folders include their subfolders; after a config, WEIGHTS come first",
     )
     parser.add_argument(
@@ -26,8 +26,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--min-score",
         type=float,
         metavar="SCORE",
-        help="draw detections from this score up (default: the model's threshold, or 0.3 if it has none); "
-        "results.json has them all",
+        help="draw and pre-label detections from this score up (default: the model's threshold, or 0.3 if it "
+        "has none); results.json has them all",
+    )
+    parser.add_argument(
+        "--labels",
+        choices=["coco", "yolo", "labelme"],
+        help="also write a data set of the images and predictions in DIR/prelabels, to correct and train on",
     )
     parser.add_argument(
         "--window",
@@ -66,7 +71,7 @@ def run(args: Namespace) -> None:
     from densevit.trained import open_model
 
     out = args.out.expanduser()
-    jobs = plan(images, out)
+    jobs = plan(images, out, prelabels=bool(args.labels))
     with session():
         model = open_model(args.config, weights, args.cfg_options, args.data_root)
         predictor = Predictor(
@@ -79,7 +84,7 @@ def run(args: Namespace) -> None:
             eager=args.eager,
             verbose=True,
         )
-        failures = predict_files(predictor, jobs, out, args.min_score)
-    print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} images to {out}", flush=True)
+        failures = predict_files(predictor, jobs, out, args.min_score, args.labels)
+    print(f"Wrote the results of {len(jobs) - len(failures)} of {len(jobs)} files to {out}", flush=True)
     if failures:
         raise UserError(f"{len(failures)} skipped, as listed above. The first: {failures[0]}")

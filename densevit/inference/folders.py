@@ -4,7 +4,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,22 @@ import numpy as np
 from PIL import Image
 
 from densevit.console import Progress, printable
-from densevit.data.images import read_image
+from densevit.data.image_kind import as_picture
+from densevit.data.images import IMAGE_SUFFIXES, read_image
 from densevit.errors import UserError
-from densevit.inference.outputs import CLASSES, LABELS, OVERLAYS, RESULTS, Job, claim, json_list
+from densevit.inference.outputs import (
+    CLASSES,
+    LABELS,
+    OVERLAYS,
+    PRELABELS,
+    RESULTS,
+    Job,
+    claim,
+    is_video,
+    json_list,
+)
 from densevit.inference.predictor import Predictor
+from densevit.inference.prelabels import prelabelling
 
 # For reading, and as many for writing. The model alone keeps a CPU busy, and each thread holds an image.
 THREADS = {"cpu": 0, "cuda": 3}
@@ -23,43 +37,132 @@ _LARGEST_JPEG_SIDE = 65500
 
 
 def predict_files(
-    predictor: Predictor, jobs: Sequence[Job], out: Path, min_score: float | None = None
+    predictor: Predictor,
+    jobs: Sequence[Job],
+    out: Path,
+    min_score: float | None = None,
+    labels: str | None = None,
 ) -> list[str]:
-    """Writes the results to `out`, and returns why any image was skipped. `min_score` is for drawing."""
+    """Writes the results to `out`, and returns why any file was skipped.
+
+    `min_score` is for overlays and pre-labels, and `labels` is the format of those.
+    """
+    if labels and not predictor.task.dense:
+        raise UserError("--labels writes boxes and polygons, and a classifier gives neither. Drop it.")
     records = predictor.task.records(predictor.naming, predictor.dataset, [job.path for job in jobs])
-    failures = []
-    threshold = predictor.threshold if min_score is None else min_score
-    threads = THREADS[predictor.device.type]
-
-    def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
-        readings = _ahead(read_image, ([job.path, predictor.image_kind] for job in jobs), threads)
-        for job, read in zip(Progress(jobs, "image"), readings, strict=True):
-            culprit = ""  # the reader's messages name the file already
-            try:
-                pixels = read()
-                culprit = f"{job.path}: "
-                yield job, pixels, predictor.predict_pixels(pixels)
-            except UserError as error:
-                failures.append(printable(f"{culprit}{error}"))
-                print(f"Skipped: {failures[-1]}", file=sys.stderr)
-
-    def save(job: Job, pixels: np.ndarray, result: Any) -> list[dict[str, Any]]:
-        pictures = result.pictures(pixels, threshold)
-        files = {kind: _save(picture, kind, out, job) for kind, picture in pictures.items()}
-        return records.of_image(job.path, result, files)
-
     try:
         claim(out)
         with json_list(out / CLASSES) as append:
             for label in range(len(predictor.classes)):
                 append(records.of_class(label))
-        with json_list(out / RESULTS) as append:
-            for saving in _ahead(save, predict(), threads):
-                for record in saving():
-                    append(record)
+        with ExitStack() as files:
+            append = files.enter_context(json_list(out / RESULTS))
+            prelabel = labels and files.enter_context(
+                prelabelling(out / PRELABELS, labels, predictor.classes)
+            )
+            run = _Run(
+                predictor, out, predictor.threshold if min_score is None else min_score, prelabel or None
+            )
+            for are_videos, some in groupby(jobs, lambda job: is_video(job.path)):
+                for job, result, pictures in (run.videos if are_videos else run.images)([*some]):
+                    for record in records.of_image(job.path, result, pictures):
+                        append(record)
     except OSError as error:
         raise UserError(f"Could not write to {out} ({error}). Free space, or change --out.") from error
-    return failures
+    return run.failures
+
+
+Saved = tuple[Job, Any, dict[str, str]]  # with the result, and the files of its pictures
+
+
+class _Run:
+    def __init__(
+        self, predictor: Predictor, out: Path, threshold: float, prelabel: Callable[..., None] | None
+    ) -> None:
+        self.predictor, self.out, self.threshold, self.prelabel = predictor, out, threshold, prelabel
+        self.threads = THREADS[predictor.device.type]
+        self.failures: list[str] = []
+
+    def images(self, jobs: Sequence[Job]) -> Iterator[Saved]:
+        def read() -> Iterator[tuple[Job, np.ndarray]]:
+            calls = ([job.path, self.predictor.image_kind] for job in jobs)
+            for job, pixels in zip(
+                Progress(jobs, "image"), _ahead(read_image, calls, self.threads), strict=True
+            ):
+                try:
+                    yield job, pixels()
+                except UserError as error:  # the reader's messages name the file already
+                    self._skip(str(error))
+
+        def predict() -> Iterator[tuple[Job, np.ndarray, Any]]:
+            for job, pixels, result in self.predictor.predict_each(read()):
+                if isinstance(result, UserError):
+                    self._skip(f"{job.path}: {result}")
+                    continue
+                if self.prelabel:
+                    is_usual = job.path.suffix.lower() in IMAGE_SUFFIXES
+                    image = job.path if is_usual else as_picture(pixels)[..., ::-1]
+                    self.prelabel(job.name, image, pixels.shape, result.shapes(self.threshold))
+                yield job, pixels, result
+
+        def save(job: Job, pixels: np.ndarray, result: Any) -> Saved:
+            pictures = result.pictures(pixels, self.threshold)
+            return (
+                job,
+                result,
+                {kind: self._save(picture, kind, job.name) for kind, picture in pictures.items()},
+            )
+
+        return (saved() for saved in _ahead(save, predict(), self.threads))
+
+    def videos(self, jobs: Sequence[Job]) -> Iterator[Saved]:
+        for job in jobs:
+            try:
+                yield from self._video(job)
+            except UserError as error:
+                self._skip(str(error))
+
+    def _video(self, job: Job) -> Iterator[Saved]:
+        def draw(frame: Any, pixels: np.ndarray, result: Any) -> tuple[Any, ...]:
+            name = f"{job.name}/{frame.number:06d}"
+            pictures = result.pictures(pixels, self.threshold)
+            overlay = pictures.pop("overlay", None) or result.draw_over(pixels)
+            return (
+                frame,
+                name,
+                result,
+                overlay,
+                {k: self._save(each, k, name) for k, each in pictures.items()},
+            )
+
+        video, overlays = self.predictor.open_video(job.path), f"{OVERLAYS}/{job.name}.mp4"
+        with video.writing(self._fresh(overlays)) as add:
+            frames = Progress(self.predictor.predict_frames(video), "frame", total=video.length)
+            for drawn in _ahead(draw, frames, self.threads):
+                frame, name, result, overlay, files = drawn()
+                add(overlay, frame.time)
+                if self.prelabel:
+                    self.prelabel(name, frame.image, frame.image.shape, result.shapes(self.threshold))
+                yield job, result, dict(files, overlay=overlays)
+
+    def _skip(self, reason: str) -> None:
+        self.failures.append(printable(reason))
+        print(f"Skipped: {self.failures[-1]}", file=sys.stderr)
+
+    def _save(self, image: Image.Image, kind: str, name: str) -> str:
+        if kind == "overlay":
+            image.thumbnail((_LARGEST_JPEG_SIDE, _LARGEST_JPEG_SIDE))
+            name, options = f"{OVERLAYS}/{name}.jpg", dict(quality=90, subsampling=0)
+        else:
+            name, options = f"{LABELS}/{name}.png", dict(compress_level=1)
+        image.save(self._fresh(name), None, **options)
+        return name
+
+    def _fresh(self, name: str) -> Path:
+        path = self.out / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # it may have been linked to from elsewhere since the last run
+        return path
 
 
 def _ahead(function: Callable[..., Any], calls: Iterable[Sequence[Any]], threads: int) -> Iterator[Callable]:
@@ -69,21 +172,12 @@ def _ahead(function: Callable[..., Any], calls: Iterable[Sequence[Any]], threads
         return
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Callable] = deque()
-        for arguments in calls:
-            running.append(pool.submit(function, *arguments).result)
-            if len(running) > threads:
-                yield running.popleft()
+        try:
+            for arguments in calls:
+                running.append(pool.submit(function, *arguments).result)
+                if len(running) > threads:
+                    yield running.popleft()
+        except UserError:  # what came before a video's fault is still good
+            yield from running
+            raise
         yield from running
-
-
-def _save(image: Image.Image, kind: str, out: Path, job: Job) -> str:
-    if kind == "overlay":
-        image.thumbnail((_LARGEST_JPEG_SIDE, _LARGEST_JPEG_SIDE))
-        name, options = f"{OVERLAYS}/{job.name}.jpg", dict(quality=90, subsampling=0)
-    else:
-        name, options = f"{LABELS}/{job.name}.png", dict(compress_level=1)
-    path = out / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)  # it may have been linked to from elsewhere since the last run
-    image.save(path, None, **options)
-    return name

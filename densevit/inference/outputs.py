@@ -1,4 +1,4 @@
-"""Finds the images to predict, and gives each a place in the output folder that harms no other file."""
+"""Finds the files to predict, and gives each a place in the output folder that harms no other file."""
 
 import json
 import os
@@ -8,13 +8,33 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from densevit.console import say
 from densevit.data.images import IMAGE_SUFFIXES, list_files
 from densevit.errors import UserError
 
 OVERLAYS, LABELS, RESULTS, CLASSES = "overlays", "labels", "results.json", "classes.json"
+PRELABELS = "prelabels"
+VIDEO_SUFFIXES = frozenset(
+    {
+        ".3gp",
+        ".avi",
+        ".flv",
+        ".m2ts",
+        ".m4v",
+        ".mkv",
+        ".mov",
+        ".mp4",
+        ".mpeg",
+        ".mpg",
+        ".mts",
+        ".ogv",
+        ".webm",
+        ".wmv",
+    }
+)
 # Pillow reads only some of these others. The rest are reported, where leaving them out would be silent.
 _SUFFIXES = IMAGE_SUFFIXES | {".avif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm"}
-_OURS = (OVERLAYS, LABELS, RESULTS, CLASSES)
+_OURS = (OVERLAYS, LABELS, RESULTS, CLASSES, PRELABELS)
 _MARKER = ".densevit-predictions"  # says that the files above are from an earlier run, and may be replaced
 
 
@@ -23,15 +43,21 @@ class Job(NamedTuple):
     name: str  # of its outputs, without a suffix; it keeps the folders below the one that was given
 
 
-def plan(sources: Sequence[str | os.PathLike[str]], out: Path) -> list[Job]:
-    """One job for each image, with a name of its own even where file names ignore case."""
+def plan(sources: Sequence[str | os.PathLike[str]], out: Path, prelabels: bool = False) -> list[Job]:
+    """One job for each file, with a name of its own even where file names ignore case."""
     found = _gather([Path(source).expanduser() for source in sources], out)
     if not (out / _MARKER).exists() and (others := [name for name in _OURS if os.path.lexists(out / name)]):
         raise UserError(
             f"{out / others[0]} is not from an earlier prediction, and could be overwritten. Change --out."
         )
-    wanted = {job.name.casefold() for job in found}
-    numbers: dict[str, Iterator[int]] = {}
+    if prelabels and os.path.lexists(out / PRELABELS):
+        raise UserError(f"{out / PRELABELS} exists, and may hold corrections. Move it, or change --out.")
+    # A video's frames go into a folder of its name.
+    folders = {parent.as_posix().casefold() for job in found for parent in Path(job.name).parents}
+    wanted = folders | {job.name.casefold() for job in found}
+    numbers = {
+        name: count(2) for job in found if is_video(job.path) and (name := job.name.casefold()) in folders
+    }
     jobs = []
     for path, name in found:
         if name.casefold() in numbers:
@@ -45,6 +71,10 @@ def plan(sources: Sequence[str | os.PathLike[str]], out: Path) -> list[Job]:
 
 def images_in(folder: Path) -> list[Path]:
     return list_files(folder, _SUFFIXES)
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def refuse_empty(sources: Sequence[Path]) -> NoReturn:
@@ -77,12 +107,17 @@ def _gather(sources: list[Path], out: Path) -> list[Job]:
     jobs: dict[str, Job] = {}
     for source in sources:
         if not source.exists():
-            raise UserError(f"{source} does not exist. Give images, or folders of them.")
-        is_folder = source.is_dir()
-        for path in images_in(source) if is_folder else [source]:
+            raise UserError(f"{source} does not exist. Give images, videos, or folders of them.")
+        is_folder, paths = source.is_dir(), []
+        for path in list_files(source, _SUFFIXES | VIDEO_SUFFIXES) if is_folder else [source]:
             if not any(map(path.resolve().is_relative_to, written)):
-                name = (path.relative_to(source) if is_folder else Path(path.name)).with_suffix("")
-                jobs.setdefault(os.path.abspath(path), Job(path, name.as_posix()))
+                paths.append(path)
             elif path.is_symlink() or any(map(source.resolve().is_relative_to, written)):
                 raise UserError(f"{path} lies where the results go, and could be overwritten. Change --out.")
+        images = [path for path in paths if not is_video(path)]
+        if 0 < len(images) < len(paths):  # one video can take longer than all the photos
+            say(f"{source} has images, so its videos are left out. Name those that should be predicted.")
+        for path in images or paths:
+            name = (path.relative_to(source) if is_folder else Path(path.name)).with_suffix("")
+            jobs.setdefault(os.path.abspath(path), Job(path, name.as_posix()))
     return list(jobs.values()) or refuse_empty(sources)

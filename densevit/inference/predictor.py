@@ -2,10 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,9 @@ from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.hardware.device import autocast, choose_device, to_device
 from densevit.engine.hardware.precision import precision_for
 from densevit.errors import UserError
-from densevit.inference.outputs import images_in, refuse_empty
+from densevit.inference.batching import Key, batch_size, batches
+from densevit.inference.outputs import images_in, is_video, refuse_empty
+from densevit.inference.video import Frame, Video
 from densevit.models.build import building, scope_of
 from densevit.ops import backend
 from densevit.tasks import task_of
@@ -110,44 +114,132 @@ class Predictor:
         """The score from which a detection counts: the one that training chose, or else 0.3."""
         return self.naming.threshold
 
-    def __call__(self, images: Input | Iterable[Input]) -> Any:
-        """The result for a path, a PIL image or an array. Several of them, or a folder, give a list."""
+    def __call__(self, images: Input | Iterable[Input], *, probabilities: bool = False) -> Any:
+        """The result for a path, a PIL image or an array. Several of them, a folder or a video give a list.
+
+        With `probabilities`, a Segmentation has them. Other results always have their scores.
+        """
         single = str | bytes | os.PathLike | Image.Image | np.ndarray | torch.Tensor
         if isinstance(images, Iterable) and not isinstance(images, single):
-            return [self(image) for image in images]
-        path = Path(images).expanduser() if isinstance(images, str | os.PathLike) else None
-        if path and path.is_dir():
-            return self(images_in(path) or refuse_empty([path]))
+            return self._of_several(images, probabilities)
+        if (path := _path_of(images)) and path.is_dir():
+            return self._of_several(images_in(path) or refuse_empty([path]), probabilities)
+        if path and is_video(path):
+            return [result for _, result in self.video(path, probabilities=probabilities)]
         pixels = read_input(path or images, self.image_kind)  # type: ignore[arg-type]
-        return replace(self.predict_pixels(pixels), path=path, image_kind=self.image_kind)
+        (result,) = self._predict_batch([pixels], probabilities)
+        return replace(result, path=path, image_kind=self.image_kind)
 
-    def predict_pixels(self, pixels: np.ndarray) -> Any:
-        """The result for an array from `read_input`, which is left unchanged."""
-        if not self.task.in_windows or self.window is None or max(pixels.shape[:2]) <= self.window:
-            return self._predict_whole(pixels)
+    def video(
+        self, path: str | os.PathLike[str], *, probabilities: bool = False
+    ) -> Iterator[tuple[Frame, Any]]:
+        """Each frame of a video's file with its result, as they come."""
+        frames = self.predict_frames(self.open_video(Path(path).expanduser()), probabilities)
+        return ((frame, result) for frame, _, result in frames)
+
+    def open_video(self, path: Path) -> Video:
+        return Video(path, grey=bool(self.image_kind and self.image_kind.bands == 1))
+
+    def predict_frames(
+        self, video: Video, probabilities: bool = False
+    ) -> Iterator[tuple[Frame, np.ndarray, Any]]:
+        read = ((frame, read_input(frame.image, self.image_kind)) for frame in video)
+        for frame, pixels, result in self.predict_each(read, probabilities):
+            if isinstance(result, UserError):
+                raise UserError(f"{video.path}: {result}") from result
+            yield (
+                frame,
+                pixels,
+                replace(result, frame=frame.number, time=frame.time, image_kind=self.image_kind),
+            )
+
+    def predict_each(
+        self, images: Iterable[tuple[Key, np.ndarray]], probabilities: bool = False
+    ) -> Iterator[tuple[Key, np.ndarray, Any]]:
+        """Adds to each key and array from `read_input` its result, or else the `UserError` that it caused."""
+
+        def attempt(batch: list[np.ndarray]) -> list[Any]:
+            try:
+                return self._predict_batch(batch, probabilities)
+            except UserError as error:
+                if len(batch) == 1:
+                    return [error]
+            return [result for pixels in batch for result in attempt([pixels])]
+
+        for batch in batches(images, self._batch_size):
+            for (key, pixels), result in zip(batch, attempt([pixels for _, pixels in batch]), strict=True):
+                yield key, pixels, result
+
+    def _of_several(self, images: Iterable[Any], probabilities: bool) -> list[Any]:
+        def is_image(each: Any) -> bool:
+            path = _path_of(each)
+            return (
+                not (path.is_dir() or is_video(path)) if path else isinstance(each, Image.Image | np.ndarray)
+            )
+
+        results = []
+        for are_images, some in groupby(images, is_image):
+            if not are_images:
+                results += [self(each, probabilities=probabilities) for each in some]
+                continue
+            read = ((_path_of(each), read_input(_path_of(each) or each, self.image_kind)) for each in some)
+            for path, _, result in self.predict_each(read, probabilities):
+                if isinstance(result, UserError):
+                    raise result
+                results.append(replace(result, path=path, image_kind=self.image_kind))
+        return results
+
+    def _batch_size(self, pixels: np.ndarray) -> int:
+        """For images like this one."""
+        with suppress(RuntimeError, cv2.error):
+            if not self._has_windows(pixels):
+                return batch_size(self._prepared(pixels)["inputs"].shape[1:], self.device)
+        return 1
+
+    def _has_windows(self, pixels: np.ndarray) -> bool:
+        return self.window is not None and max(pixels.shape[:2]) > self.window
+
+    def _predict_batch(self, images: list[np.ndarray], probabilities: bool) -> list[Any]:
+        """The arrays are left unchanged."""
+        whole = partial(self._predict_whole, probabilities=probabilities)
+        results = iter(whole([pixels for pixels in images if not self._has_windows(pixels)]))
+        in_windows: Any = self.task.in_windows
         with self._console():
-            return self.task.in_windows(self._predict_whole, pixels, self.window, self.overlap)
+            return [
+                in_windows(lambda part: whole([part])[0], pixels, self.window, self.overlap)
+                if self._has_windows(pixels)
+                else next(results)
+                for pixels in images
+            ]
 
-    def _predict_whole(self, pixels: np.ndarray) -> Any:
-        height, width = shape = pixels.shape[:2]
-        if self.dataset["pipeline"][0].get("to_float32"):
-            pixels = pixels.astype(np.float32)
+    def _predict_whole(self, images: list[np.ndarray], probabilities: bool) -> list[Any]:
+        """Only inputs of one size share a pass, since padding would change their results."""
+        results, alike = {}, defaultdict(dict[int, Any])
         try:
-            data = self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
-            batch = {key: [value] for key, value in data.items()}
-            with (
-                self._console(),
-                self._backend(),
-                self._accelerator.running(batch),
-                torch.no_grad(),
-                autocast(self.device, self.precision),
-            ):
-                return self._predict(self.model, batch)
+            for index, data in enumerate(map(self._prepared, images)):
+                alike[data["inputs"].shape, data["data_samples"].get("img_shape")][index] = data
+            for group in alike.values():
+                batch = {key: [data[key] for data in group.values()] for key in ("inputs", "data_samples")}
+                with (
+                    self._console(),
+                    self._backend(),
+                    self._accelerator.running(batch),
+                    torch.no_grad(),
+                    autocast(self.device, self.precision),
+                ):
+                    results.update(zip(group, self._predict(self.model, batch, probabilities), strict=True))
         except (RuntimeError, cv2.error) as error:  # a sliver resized to nothing, or too little memory
-            reason = str(error).strip().partition("\n")[0]
+            (height, width), reason = images[0].shape[:2], str(error).strip().partition("\n")[0]
             raise UserError(
                 f"The model cannot take a {width}x{height} image ({reason}). Resize it, or use windows."
             ) from error
+        return [results[index] for index in range(len(images))]
+
+    def _prepared(self, pixels: np.ndarray) -> Any:
+        shape = pixels.shape[:2]
+        if self.dataset["pipeline"][0].get("to_float32"):
+            pixels = pixels.astype(np.float32)
+        return self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
 
     def _checked_overlap(self, window: int | None, overlap: int | None) -> int:
         if window is None:
@@ -165,9 +257,15 @@ class Predictor:
         return overlap
 
 
-def _predict(task: Task, naming: Naming, model: Any, batch: dict[str, Any]) -> Any:
+def _predict(
+    task: Task, naming: Naming, model: Any, batch: dict[str, Any], probabilities: bool = False
+) -> list[Any]:
     batch = model.data_preprocessor(batch, False)
-    return task.predict(model, batch["inputs"], batch["data_samples"][0], naming)
+    return task.predict(model, batch["inputs"], batch["data_samples"], naming, probabilities)
+
+
+def _path_of(image: Any) -> Path | None:
+    return Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
 
 
 def _without_loading(pipeline: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

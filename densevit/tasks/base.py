@@ -157,5 +157,7 @@ class Task(ABC):
         config.model = dict(config.tta_model, module=config.model)
 
     @abstractmethod
-    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Result:
-        """Runs the model on one preprocessed image, in memory that a large photo can afford."""
+    def predict(
+        self, model: Any, inputs: Tensor, samples: list[Any], naming: Naming, probabilities: bool = False
+    ) -> list[Any]:
+        """The `Result` of each image in a batch of one size, in memory that a large photo can afford."""

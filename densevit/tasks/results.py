@@ -27,6 +27,19 @@ class Naming(NamedTuple):
     threshold: float = USUAL_THRESHOLD  # the score from which a detection counts
 
 
+class Shape(NamedTuple):
+    """An object or a region, as labelling tools know them."""
+
+    label: int
+    box: list[float]  # x1, y1, x2, y2
+    polygons: list[np.ndarray]  # none for a plain box
+
+    @classmethod
+    def of(cls, label: int, polygons: list[np.ndarray]) -> Self:
+        corners = np.vstack(polygons)
+        return cls(label, [*corners.min(0).tolist(), *corners.max(0).tolist()], polygons)
+
+
 @dataclass(eq=False)
 class Result:
     """`labels` index `classes` and `palette`, which list all that the model knows."""
@@ -36,11 +49,13 @@ class Result:
     labels: np.ndarray
     path: Path | None = field(default=None, kw_only=True)  # the image's, if it came from a file
     image_kind: ImageKind | None = field(default=None, kw_only=True, repr=False)  # how `draw` reads it
+    frame: int | None = field(default=None, kw_only=True, repr=False)  # its number, if it is from a video
+    time: float | None = field(default=None, kw_only=True, repr=False)  # that frame's, in seconds
 
     def draw(self, image: Input | None = None) -> Image.Image:
         """The image that this was predicted from, by default that at `path`, with the prediction on it."""
         if (shown := self.path if image is None else image) is None:
-            raise UserError("This result is not from a file, so `draw` needs its image.")
+            raise UserError("This result is not from an image's file, so `draw` needs its image.")
         return self.draw_over(read_input(shown, self.image_kind))
 
     def draw_over(self, pixels: np.ndarray) -> Image.Image:
@@ -53,6 +68,10 @@ class Result:
     def pictures(self, pixels: np.ndarray, min_score: float) -> dict[str, Image.Image]:
         """What `densevit predict` saves, as "labels" and "overlay". `pixels` may be changed."""
         return {}
+
+    def shapes(self, min_score: float) -> list[Shape]:
+        """What `densevit predict --labels` saves."""
+        raise NotImplementedError
 
     def summary(self) -> list[dict[str, Any]]:
         """The classes found, as plain data."""
@@ -111,4 +130,9 @@ class Records:
         return dict(label=label, name=self.naming.classes[label], colour=colour)
 
     def of_image(self, path: Path, result: Any, pictures: Mapping[str, str]) -> list[dict[str, Any]]:
-        return [dict(file_name=os.fspath(path), **pictures, classes=result.summary())]
+        return [dict(self.origin(path, result), **pictures, classes=result.summary())]
+
+    @staticmethod
+    def origin(path: Path, result: Any) -> dict[str, Any]:
+        moment = {} if result.frame is None else dict(frame=result.frame, time=round(result.time, 6))
+        return dict(file_name=os.fspath(path), **moment)

@@ -157,7 +157,7 @@ def test_detections_load_in_pycocotools_with_the_data_sets_ids(tmp_path):
 
     records = predict(config, weights, images, out=out)
     assert len(COCO(annotations).loadRes(str(out / "results.json")).anns) == len(records)
-    expected = densevit.Predictor(config, weights, "cpu")(images / "1.png")
+    expected = densevit.Predictor(config, weights, "cpu")(images)[1]
     found = [record for record in records if record["image_id"] == 99]
     assert len(found) == len(expected) > 0
     assert [record["category_id"] for record in found] == [

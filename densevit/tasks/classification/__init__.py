@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from mmengine import Config
 from mmengine.structures import BaseDataElement
 from PIL import Image
@@ -59,10 +60,15 @@ class ClassificationTask(Task):
         )
         return {f"Truth: {true}. Prediction: {found}.": picture}
 
-    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> TopClasses:
-        scores = model(inputs, [sample], mode="predict")[0].pred_score.float().cpu()
-        best = scores.topk(min(TOP_CLASSES, len(scores)))
-        return TopClasses(naming.classes, naming.palette, best.indices.numpy(), best.values.numpy())
+    def predict(
+        self, model: Any, inputs: Tensor, samples: list[Any], naming: Naming, probabilities: bool = False
+    ) -> list[TopClasses]:
+        scores = (
+            torch.stack([each.pred_score for each in model(inputs, samples, mode="predict")]).float().cpu()
+        )
+        best = scores.topk(min(TOP_CLASSES, scores.shape[1]))
+        pairs = zip(best.indices.numpy(), best.values.numpy(), strict=True)
+        return [TopClasses(naming.classes, naming.palette, *pair) for pair in pairs]
 
 
 TASK = ClassificationTask()

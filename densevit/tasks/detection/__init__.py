@@ -124,29 +124,42 @@ class DetectionTask(Task):
             sample.pred_instances = as_instances(found)
         return batch["data_samples"]
 
-    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Detections:
-        if is_tiled(sample):
-            return detect_in_tiles(partial(self.predict, model, naming=naming), inputs, sample)
-        size = np.array(sample.ori_shape[::-1])
-        canvas = np.ceil(size * min(1, (MASK_PIXELS / size.prod()) ** 0.5)).astype(int)
-        growth = size / canvas
-        scale = np.multiply(sample.get("scale_factor", (1, 1)), growth)
-        sample.set_metainfo(dict(ori_shape=tuple(canvas[::-1].tolist()), scale_factor=tuple(scale.tolist())))
-        found = model(inputs, [sample], mode="predict")[0].get("pred_instances")
-        if found is None:
+    def predict(
+        self, model: Any, inputs: Tensor, samples: list[Any], naming: Naming, probabilities: bool = False
+    ) -> list[Detections]:
+        if is_tiled(samples[0]):
+            pairs = zip(inputs.split(1), samples, strict=True)
+            return [detect_in_tiles(partial(self.predict, model, naming=naming), *pair) for pair in pairs]
+        scales = [*map(_limit_masks, samples)]
+        found = [sample.get("pred_instances") for sample in model(inputs, samples, mode="predict")]
+        if found[0] is None:
             raise UserError(
                 f"This {type(model).__name__} gives no boxes or instance masks, so it cannot be used."
             )
-        boxes = getattr(found.bboxes, "tensor", found.bboxes).float().cpu().numpy()
-        boxes = (boxes * np.tile(growth, 2)).clip(0, np.tile(size, 2)).astype(np.float32)
-        labels, scores, masks = found.labels.cpu().numpy(), found.scores.float().cpu().numpy(), None
-        if "masks" in found:
-            masks = [_cut_out(m, size, growth) for m in torch.as_tensor(found.masks).bool().cpu().numpy()]
-            if not boxes.any():  # SOLO and its kin find masks alone
-                corners = [(m.left, m.top, m.left + m.width, m.top + m.height) for m in masks]
-                boxes[:] = np.reshape(corners, (-1, 4))
-        result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks, naming.threshold)
-        return result[np.argsort(-scores, kind="stable")]
+        return [_detections(each, *scale, naming) for each, scale in zip(found, scales, strict=True)]
+
+
+def _limit_masks(sample: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Makes a large image's sample that of a smaller one. Returns its width and height, and their growth."""
+    size = np.array(sample.ori_shape[::-1])
+    canvas = np.ceil(size * min(1, (MASK_PIXELS / size.prod()) ** 0.5)).astype(int)
+    growth = size / canvas
+    scale = np.multiply(sample.get("scale_factor", (1, 1)), growth)
+    sample.set_metainfo(dict(ori_shape=tuple(canvas[::-1].tolist()), scale_factor=tuple(scale.tolist())))
+    return size, growth
+
+
+def _detections(found: Any, size: np.ndarray, growth: np.ndarray, naming: Naming) -> Detections:
+    boxes = getattr(found.bboxes, "tensor", found.bboxes).float().cpu().numpy()
+    boxes = (boxes * np.tile(growth, 2)).clip(0, np.tile(size, 2)).astype(np.float32)
+    labels, scores, masks = found.labels.cpu().numpy(), found.scores.float().cpu().numpy(), None
+    if "masks" in found:
+        masks = [_cut_out(m, size, growth) for m in torch.as_tensor(found.masks).bool().cpu().numpy()]
+        if not boxes.any():  # SOLO and its kin find masks alone
+            corners = [(m.left, m.top, m.left + m.width, m.top + m.height) for m in masks]
+            boxes[:] = np.reshape(corners, (-1, 4))
+    result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks, naming.threshold)
+    return result[np.argsort(-scores, kind="stable")]
 
 
 def random_boxes(random: np.random.Generator, count: int, size: Size) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Detections in COCO's results format, with the ids that the data set uses."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -36,19 +35,22 @@ class CocoResults(Records):
         )
         self.category_ids = _category_ids(naming, file)
         self.image_ids = dict(zip(paths, _image_ids(paths, file), strict=True))
+        self.frame_ids = _spare(
+            [*self.image_ids.values(), *(image.id for image in (file.images if file else ()))]
+        )
 
     def of_class(self, label: int) -> dict[str, Any]:
         return dict(super().of_class(label), category_id=self.category_ids[label])
 
     def of_image(self, path: Path, found: Detections, pictures: Mapping[str, str]) -> list[dict[str, Any]]:
-        records = []
+        records, image_id = [], self.image_ids[path] if found.frame is None else next(self.frame_ids)
         for label, score, (x1, y1, x2, y2) in zip(
             found.labels, found.scores, found.boxes.tolist(), strict=True
         ):
             records.append(
                 dict(
-                    image_id=self.image_ids[path],
-                    file_name=os.fspath(path),
+                    image_id=image_id,
+                    **self.origin(path, found),
                     category_id=self.category_ids[label],
                     category_name=found.classes[label],
                     score=float(str(score)),  # the shortest spelling that keeps a float32
@@ -106,9 +108,13 @@ def _spelling(name: str) -> str:
     return " ".join(composed(name).split())
 
 
+def _spare(taken: Iterable[Id | None]) -> Iterator[int]:
+    return count(max((found for found in taken if isinstance(found, int)), default=0) + 1)
+
+
 def _completed(ids: Sequence[Id | None], reserved: Iterable[Id | None]) -> list[Id]:
     """Gives the gaps, and second claims to an id, numbers that nothing else has."""
-    spare = count(max((found for found in (*ids, *reserved) if isinstance(found, int)), default=0) + 1)
+    spare = _spare([*ids, *reserved])
     unique: dict[Id, None] = {}
     for found in ids:
         unique[next(spare) if found is None or found in unique else found] = None

@@ -11,7 +11,8 @@ from PIL import Image
 from torchvision.ops import batched_nms
 
 from densevit.tasks.drawing import Overlay
-from densevit.tasks.results import USUAL_THRESHOLD, Scored
+from densevit.tasks.polygons import polygons_of
+from densevit.tasks.results import USUAL_THRESHOLD, Scored, Shape
 from densevit.tasks.tiling import windows
 
 SAME_OBJECT_IOU = 0.5
@@ -36,6 +37,11 @@ class Mask:
             return self.stored
         return cv2.resize(self.stored * np.uint8(255), (self.width, self.height)) > 127
 
+    @property
+    def polygons(self) -> list[np.ndarray]:
+        """[P, 2] corners as x, y in the image, for each of its connected parts."""
+        return polygons_of(self.crop, self.left, self.top)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         whole = np.zeros(self.shape, dtype or bool)
         whole[self.top : self.top + self.height, self.left : self.left + self.width] = self.crop
@@ -50,12 +56,26 @@ class Detections(Scored):
     masks: list[Mask] | None
     threshold: float = USUAL_THRESHOLD  # the model's
 
+    @property
+    def polygons(self) -> list[list[np.ndarray]] | None:
+        """Those of each mask."""
+        return None if self.masks is None else [mask.polygons for mask in self.masks]
+
     def above(self, score: float | None = None) -> Self:
         """Those that score at least `score`, which is by default the model's threshold."""
         return super().above(self.threshold if score is None else score)
 
     def pictures(self, pixels: np.ndarray, min_score: float) -> dict[str, Image.Image]:
         return dict(overlay=self.above(min_score).draw_over(pixels))
+
+    def shapes(self, min_score: float) -> list[Shape]:
+        """Empty masks and boxes are left out."""
+        kept = self.above(min_score)
+        labels = kept.labels.tolist()
+        if (polygons := kept.polygons) is not None:
+            return [Shape.of(*pair) for pair in zip(labels, polygons, strict=True) if pair[1]]
+        boxes = zip(labels, kept.boxes.tolist(), strict=True)
+        return [Shape(label, box, []) for label, box in boxes if min(box[2] - box[0], box[3] - box[1]) >= 1]
 
     def _take(self, indices: np.ndarray) -> Self:
         masks = self.masks and [self.masks[index] for index in indices]

@@ -47,8 +47,10 @@ def has_tiles(batch: Any) -> bool:
     return isinstance(samples := batch.get("data_samples"), list) and any(map(is_tiled, samples))
 
 
-def detect_in_tiles(detect: Callable[[Tensor, Any], Detections], inputs: Tensor, sample: Any) -> Detections:
-    """`detect` takes one preprocessed image and its sample, as this does."""
+def detect_in_tiles(
+    detect: Callable[[Tensor, list[Any]], list[Detections]], inputs: Tensor, sample: Any
+) -> Detections:
+    """`detect` takes a preprocessed batch and its samples. `inputs` is a batch of one."""
     (size, overlap), (height, width) = sample.tiles, sample.img_shape[:2]
 
     def detect_part(pixels: Any) -> Detections:
@@ -58,9 +60,8 @@ def detect_in_tiles(detect: Callable[[Tensor, Any], Detections], inputs: Tensor,
         part = part if shape == own else F.interpolate(part, shape, mode="area")
         part = F.pad(part, (0, size - shape[1], 0, size - shape[0]))
         meta = dict(ori_shape=own, img_shape=shape, scale_factor=(shape[1] / own[1], shape[0] / own[0]))
-        return detect(
-            part, type(sample)(metainfo=dict(meta, batch_input_shape=(size, size), pad_shape=(size, size)))
-        )
+        padded = dict(batch_input_shape=(size, size), pad_shape=(size, size))
+        return detect(part, [type(sample)(metainfo=meta | padded)])[0]
 
     pixels: Any = inputs[0, :, :height, :width].permute(1, 2, 0)
     return _resized(

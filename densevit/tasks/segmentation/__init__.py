@@ -1,5 +1,6 @@
 """Semantic segmentation, on mmseg."""
 
+from itertools import repeat
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,12 +10,19 @@ from mmengine.structures import BaseDataElement, PixelData
 from torch import Tensor
 from torch.nn import functional as F
 
+from densevit.ops.resized_argmax import resized_logits
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.drawing import Overlay
 from densevit.tasks.results import Naming
 from densevit.tasks.segmentation.extents import region_widths, slide
 from densevit.tasks.segmentation.fast_steps import with_fast_steps
-from densevit.tasks.segmentation.label_map import Segmentation, compare_maps, paint_truth, segment_in_windows
+from densevit.tasks.segmentation.label_map import (
+    Segmentation,
+    check_probabilities,
+    compare_maps,
+    paint_truth,
+    segment_in_windows,
+)
 from densevit.tasks.segmentation.mask_data import check_masks, use_masks
 from densevit.tasks.segmentation.mending import mend_segmentor
 
@@ -57,22 +65,34 @@ class SegmentationTask(Task):
             labels = sample.gt_sem_seg.data[0].clamp(max=len(naming.classes))
             paint_truth(overlay, labels.numpy().astype(np.uint16), naming)
 
-    def predict(self, model: Any, inputs: Tensor, sample: Any, naming: Naming) -> Segmentation:
+    def predict(
+        self, model: Any, inputs: Tensor, samples: list[Any], naming: Naming, probabilities: bool = False
+    ) -> list[Segmentation]:
         from densevit.models.segmentation.segmentor import EncoderDecoder
         from densevit.models.segmentation.sliding_windows import Windows, label_maps
 
+        for sample in samples if probabilities else ():
+            check_probabilities(len(naming.classes), *sample.ori_shape[:2])
         if isinstance(model, EncoderDecoder) and model.out_channels > 1:
-            labels = model.predict(inputs, [sample])[0].pred_sem_seg.data[0]
+            samples = model.predict(inputs, samples)
+            maps = [sample.pred_sem_seg.data[0] for sample in samples]
+            enlarged = (sample.seg_logits.data for sample in samples)
         else:  # mmseg's own `predict` would enlarge every class's logits to the image's size
-            logits = model.inference(inputs, [sample.metainfo]).float()
+            metas = [sample.metainfo for sample in samples]
+            deciding = logits = model.inference(inputs, metas).float()
             if logits.shape[1] == 1:
                 threshold = torch.full_like(logits, model.decode_head.threshold).logit()
-                logits = torch.cat([threshold, logits], dim=1)
+                deciding, logits = (torch.cat([first, logits], 1) for first in (threshold, 0 * logits))
             size = logits.shape[2:]
             whole = Windows(size, size, size, model.align_corners)
-            (labels,) = label_maps([logits], whole, [sample.metainfo])
+            maps = label_maps([deciding], whole, metas)
+            enlarged = (resized_logits(x, *whole.matrices(x, m)) for x, m in zip(logits, metas, strict=True))
         dtype = torch.uint8 if len(naming.classes) <= 256 else torch.uint16
-        return Segmentation(naming.classes, naming.palette, labels.to(dtype).cpu().numpy())
+        chances = (x.float().softmax(0).cpu().numpy() for x in enlarged) if probabilities else repeat(None)
+        return [
+            Segmentation(naming.classes, naming.palette, labels.to(dtype).cpu().numpy(), next(chances))
+            for labels in maps
+        ]
 
 
 TASK = SegmentationTask()
