@@ -25,6 +25,7 @@ from densevit.transfer import Gone, explained, fetched
 State = dict[str, Tensor]
 Source = str | os.PathLike[str]
 
+REPOSITORY_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in a folder of transformers or timm
 _ELSEWHERE = (
     "Get the file in another way and give its path (for training, --pretrained PATH), "
     "or train without it: --pretrained distil learns from a teacher, and --pretrained none from scratch."
@@ -38,7 +39,7 @@ class _NotWeights(UserError):
 
 
 def read_located(source: Source) -> tuple[Path, dict[str, Any]]:
-    """The local file for a path, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, and its content."""
+    """The file for a path, a folder, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, and its content."""
     name = os.fspath(source)
     if name.startswith("hf:"):
         return _from_hugging_face(name)
@@ -54,6 +55,7 @@ def read_located(source: Source) -> tuple[Path, dict[str, Any]]:
     if name.startswith(_WEB):
         return _from_url(name)
     path = Path(name).expanduser()
+    path = next((path / file for file in REPOSITORY_WEIGHTS if (path / file).is_file()), path)
     if not path.is_file():
         raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
     return path, _load(path)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from densevit.checkpoints.reading import Source
+from densevit.checkpoints.reading import REPOSITORY_WEIGHTS, Source
 
 # A config that names ImageNet-21k's classes and their colours holds a quarter of a million values.
 MOST_CHARACTERS, MOST_VALUES = 4_000_000, 1_000_000
@@ -40,8 +40,9 @@ def repository_file(source: Source, name: str) -> dict[str, Any]:
             from huggingface_hub import hf_hub_download
 
             return dict(json.loads(Path(hf_hub_download(source.removeprefix("hf:"), name)).read_bytes()))
-        if Path(source).name in ("model.safetensors", "pytorch_model.bin"):
-            return dict(json.loads(Path(source).expanduser().with_name(name).read_bytes()))
+        path = Path(source).expanduser()
+        folder = path.parent if path.name in REPOSITORY_WEIGHTS else path
+        return dict(json.loads((folder / name).read_text(encoding="utf-8-sig")))
     return {}
 
 

@@ -34,7 +34,13 @@ def is_model_file(name: str | os.PathLike[str]) -> bool:
     """Whether a command's first argument names weights. If it names no config either, that is an error."""
     path = Path(name).expanduser()
     is_remote = os.fspath(name).startswith("hf:") or "://" in os.fspath(name)
-    if is_remote or path.suffix in _WEIGHTS or (path.is_file() and path.suffix not in _CONFIGS):
+    is_transformers = (path / "config.json").is_file()
+    if (
+        is_remote
+        or is_transformers
+        or path.suffix in _WEIGHTS
+        or (path.is_file() and path.suffix not in _CONFIGS)
+    ):
         return True
     find_config(name)
     return False

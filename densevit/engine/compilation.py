@@ -2,7 +2,8 @@
 
 Blocks of one shape share their compiled code, so this takes a fraction of the time that the whole model
 would. A block is a module made of `Residual`s. Any other module takes part by naming its tensor-in,
-tensor-out methods in a class attribute, `compiled_methods`.
+tensor-out methods in a class attribute, `compiled_methods`. If their inputs' sizes vary even where the
+images' do not, as with the number of objects, it also sets `sizes_vary`.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,7 +42,8 @@ def compile_model(
             unit.drop_path = torch.as_tensor(unit.drop_path, device=device)
     options = inductor_options(device, varying_sizes) if backend == "inductor" else None
     for module, name in compiled_parts(model):
-        compile_method(module, name, training, dynamic=varying_sizes, backend=backend, options=options)
+        dynamic = varying_sizes or getattr(module, "sizes_vary", False)
+        compile_method(module, name, training, dynamic=dynamic, backend=backend, options=options)
     return True
 
 

@@ -15,7 +15,7 @@ def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
     """Like `compile_model`, for inputs of one size. Returns whether it could.
 
     The backbone becomes one graph, and each compiled method outside it another. Every new input size is
-    compiled and recorded afresh, and keeps its own memory.
+    compiled and recorded afresh, and keeps its own memory, so a module whose `sizes_vary` is only compiled.
     """
     if not next(model.parameters()).is_cuda:
         warn("CUDA graphs need a CUDA device, so the model runs eagerly.")
@@ -24,9 +24,12 @@ def replay_as_graphs(model: nn.Module, training: bool = True) -> bool:
         return False
     options = inductor_options(torch.device("cuda"), varying_sizes=False)
     # A whole backbone has hundreds of tiny kernels, such as its weights' casts, which can share launches.
-    options |= {"triton.cudagraphs": True, "combo_kernels": True}
+    replayed = options | {"triton.cudagraphs": True, "combo_kernels": True}
     for module, name in replayed_parts(model):
-        compile_method(module, name, training, finish=_copy_out, dynamic=False, options=options)
+        if getattr(module, "sizes_vary", False):
+            compile_method(module, name, training, dynamic=True, options=options)
+        else:
+            compile_method(module, name, training, finish=_copy_out, dynamic=False, options=replayed)
     model.register_forward_pre_hook(_begin_step)
     return True
 

@@ -26,6 +26,7 @@ from densevit.runtimes.file import ExportedFile, is_export
 from densevit.tasks import task_of
 from densevit.tasks.results import Naming
 from densevit.trained.exports import exported_model
+from densevit.trained.from_transformers import described_config
 from densevit.trained.naming import find_naming
 from densevit.trained.reconciling import reconcile
 from densevit.trained.size_limit import SizeLimit
@@ -53,7 +54,7 @@ class ModelFile(os.PathLike[str]):
 
     def config(self, options: Mapping[str, Any] | None, with_data: bool) -> Config:
         """The file's own, with `options`. Unless `with_data`, it has only what prediction needs."""
-        stored = stored_config(self.checkpoint)
+        stored = stored_config(self.checkpoint) or described_config(self)
         if stored is None:
             raise UserError(
                 f"{self} holds no config as plain data, so it does not say what model it is. Name the config "

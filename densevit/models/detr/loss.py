@@ -33,6 +33,7 @@ class HungarianLoss(nn.Module):
     """
 
     compiled_methods = ("terms",)
+    sizes_vary = True  # with the number of objects
 
     def __init__(
         self,
