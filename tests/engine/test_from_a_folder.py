@@ -136,7 +136,7 @@ def test_tiles_find_each_object_once_in_the_original_s_pixels():
     for x, y in corners:
         image[..., y : y + 10, x : x + 12] = 1
     sample = DetDataSample(metainfo=dict(img_shape=(150, 220), ori_shape=(300, 440), tiles=(64, 16)))
-    found = detect_in_tiles(blobs, image, sample)
+    found = detect_in_tiles(lambda inputs, samples: [blobs(inputs, *samples)], image, sample)
     assert sorted(found.boxes.tolist()) == [[2 * x, 2 * y, 2 * x + 24, 2 * y + 20] for x, y in corners]
     assert [np.asarray(mask).sum() for mask in found.masks] == [480] * 4
 
