@@ -110,7 +110,8 @@ def _fitted(
         for key in ("images", "labels", "augment")
     )
     stated = Stated(images, labels, flags["format"], flags["splits"])
-    wishes = Wishes(flags["size"], flags["epochs"], augment, choose_device(device).type == "cuda")
+    has_sizes = any("pipeline" in key or key == "crop_size" for key in flags["cfg_options"] or ())
+    wishes = Wishes(flags["size"], flags["epochs"], augment, choose_device(device).type == "cuda", has_sizes)
     if not flags["data_root"] and (
         given := [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
     ):

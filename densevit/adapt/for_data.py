@@ -14,6 +14,7 @@ from densevit.adapt.for_images import adapt_to_images
 from densevit.adapt.pipelines import fit_pipelines
 from densevit.adapt.rates import raise_new_rates, weigh_classes
 from densevit.adapt.schedule import adapt_schedule
+from densevit.adapt.stock_weights import stock_weights
 from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import class_counts, import_densevit
@@ -37,7 +38,7 @@ def adapt_to_data(
     if not class_counts(config):
         raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
     changes: list[str] = []
-    task = task_of(config)
+    task, trained = task_of(config), stock_weights(config)
     datasets = task.find_data(config, root, stated, changes)
     _install(config, datasets)
     import_densevit(config)
@@ -52,9 +53,13 @@ def adapt_to_data(
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
     adapt_to_images(config, splits, changes)
-    task.adapt_to_labels(config, splits, changes)
     images, windows = len(splits[0].survey.samples), 1
     is_fitted = images < recipe_of(config).enough
+    if is_fitted and trained:
+        config.load_from = trained
+    if config.get("load_from"):
+        changes.append(f"Training starts from {config.load_from}.")
+    task.adapt_to_labels(config, splits, changes)
     if images and (is_fitted or wishes.size):
         windows = fit_pipelines(config, splits[0], wishes, changes)
     switch_augmentation(config, wishes.augment, changes)

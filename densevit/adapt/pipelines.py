@@ -37,19 +37,16 @@ def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[st
     task, rule = task_of(config), recipe_of(config)
     training, testing = (pipelines_of(config, name)[0] for name in ("train", "val"))
     resize = next((step for step in testing if type_name(step) == "Resize"), {})
-    if not task.dense or not _is_plain(config, training, testing):
-        if wishes.size:
-            _scale_all(config, wishes.size, changes)
-        return 1
+    if not task.dense or wishes.own_pipelines or not _is_plain(config, training, testing):
+        return _scale_all(config, wishes.size, changes)
     most = _largest_window(config, training, resize)
     if rule.on_cpu and not wishes.on_gpu:
         most = min(most[0], rule.on_cpu[0]), min(most[1], rule.on_cpu[0])
     framing = choose_framing(task.extents(split), rule, min(most), wishes.size)
     is_tiled = framing.scale is None
-    if resize and not resize.get("keep_ratio") and not is_tiled:  # the model is made for that one size
-        if wishes.size:
-            _scale_all(config, wishes.size, changes)
-        return 1
+    # A config that squashes images is made for that one size, and one that never resizes for their own.
+    if not (is_tiled or resize.get("keep_ratio") or (wishes.size and not resize)):
+        return _scale_all(config, wishes.size, changes)
     test_cfg = config.model.get("test_cfg") or {}
     if is_tiled:
         window = (min(*most, LARGEST_TILE),) * 2
@@ -122,8 +119,10 @@ def _test_on(config: Config, framing: Framing) -> None:
         step.update(framing.resizing(ratio), keep_ratio=True)
 
 
-def _scale_all(config: Config, size: int, changes: list[str]) -> None:
-    """Multiplies every size in the pipelines, so that testing gets `size`."""
+def _scale_all(config: Config, size: int | None, changes: list[str]) -> int:
+    """Multiplies every size in the pipelines, so that testing gets `size`. An image stays one window."""
+    if not size:
+        return 1
     tested = [
         step[key] for step in pipelines_of(config, "val")[0] for key in ("scale", "size") if step.get(key)
     ]
@@ -144,3 +143,4 @@ def _scale_all(config: Config, size: int, changes: list[str]) -> None:
     if "crop_size" in config:
         config.crop_size = scaled(config.crop_size)
     changes.append(f"Images are resized to {size} pixels in place of {before}, and every crop in step.")
+    return 1

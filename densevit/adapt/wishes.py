@@ -22,6 +22,7 @@ class Wishes:
     epochs: int | None = None
     augment: Collection[str] = ()
     on_gpu: bool = True
+    own_pipelines: bool = False  # the user has just set their sizes
 
     def __post_init__(self) -> None:
         if self.size is not None and require_count("--size", self.size) not in SIZES:

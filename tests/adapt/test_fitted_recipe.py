@@ -83,6 +83,11 @@ def test_size_for_segmentors(masks, start):
     ]
 
 
+def test_sizes_in_options_are_kept(masks):
+    config = init("swin_upernet_ade20k", masks, "--cfg-options", "crop_size=96,96")
+    assert step(config, "train", "RandomCrop").crop_size == config.model.data_preprocessor.size == (96, 96)
+
+
 def test_size_and_switches_for_a_classifier(tmp_path):
     for number in range(10):
         save(photo(seed=number), tmp_path / "data" / "ab"[number % 2] / f"{number}.png")
@@ -115,6 +120,13 @@ def test_new_layers_get_ten_times_the_rate(masks):
         "decode_head",
         "auxiliary_head",
     }
+
+
+def test_a_stock_config_starts_from_its_own_trained_model(boxes, tmp_path):
+    stock = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
+    assert "/retinanet_r50_fpn_1x_coco_2020" in init(stock, boxes).load_from
+    write_coco(tmp_path / "other", coco(count=5))
+    assert init(stock, tmp_path / "other", "--cfg-options", "model.backbone.depth=101").load_from is None
 
 
 def test_the_detector_keeps_its_mask_head_only_for_data_with_masks(boxes, tmp_path):

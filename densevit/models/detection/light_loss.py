@@ -28,7 +28,7 @@ class Assignment(NamedTuple):
 class CellLoss(nn.Module):
     """TOOD's task-aligned assignment (arXiv 2108.07755), quality focal loss (2006.04388) and GIoU."""
 
-    compiled_methods = ("forward",)
+    compiled_methods = ("forward",)  # not `assign`, whose shapes follow the number of objects
 
     @torch.no_grad()
     def assign(self, cells: Cells, boxes: Tensor, labels: Tensor) -> Assignment:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def pays(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and x.numel() >= 2**15
+    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and x.numel() >= 2**15
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int = 1) -> Tensor:

@@ -114,8 +114,8 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
     kind = model_class(config, model)
     published = kind.published(model) if hasattr(kind, "published") else None
     if config.get("load_from"):
-        changes.append(f"Training starts from {config.load_from}.")
-    elif published and images < 100_000:
+        return
+    if published and images < 100_000:
         set_pretrained(config, published)
         changes.append(
             f"Training fine-tunes the COCO detector {config.load_from}; from scratch DETR needs far more "
