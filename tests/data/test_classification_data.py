@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+from labelled import split_of
 from PIL import Image
 from tiny_classifiers import CLASSES, write_patterns
 
+from densevit.configure.loading import load_config
 from densevit.data import views
 from densevit.data.cifar import CIFAR
 from densevit.data.class_folder import ClassFolder
@@ -178,3 +180,13 @@ def test_repeated_sampler_keeps_the_epochs_length():
     assert len(set(first)) == 4
     sampler.set_epoch(1)
     assert list(sampler) != first
+
+
+def test_the_cifar_configs_never_validate_on_the_test_images(tmp_path):
+    write_cifar(tmp_path / "cifar", np.zeros((60, 3072), np.uint8), [1, 2] * 30, True, True)
+    config, images = load_config("vit_local_cifar100"), {}
+    for name in ("train", "val", "test"):
+        dataset = split_of(config, name, data_root=str(tmp_path / "cifar"))
+        images[name] = [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
+    assert sorted(images["train"] + images["val"]) == sorted(f"train/{row}" for row in range(60))
+    assert images["test"] == [f"test/{row}" for row in range(60)]

@@ -1,4 +1,5 @@
 # CIFAR-100 with AlterNet's augmentation. CIFAR-10 needs only its folder and model.num_classes=10.
+# A tenth of the training images validates, so that the test images never choose best.pth.
 default_scope = "mmengine"
 data_root = "data/cifar"
 
@@ -16,7 +17,13 @@ train_dataloader = dict(
     persistent_workers=True,
     sampler=dict(type="DefaultSampler", shuffle=True),
     collate_fn=dict(type="default_collate"),
-    dataset=dict(type="densevit.CIFAR", data_root=data_root, split="train", pipeline=train_pipeline),
+    dataset=dict(
+        type="densevit.CIFAR",
+        data_root=data_root,
+        split="train",
+        holdout=dict(part="train", fraction=0.1, seed=0),
+        pipeline=train_pipeline,
+    ),
 )
 val_dataloader = dict(
     batch_size=64,
@@ -25,10 +32,20 @@ val_dataloader = dict(
     sampler=dict(type="DefaultSampler", shuffle=False),
     collate_fn=dict(type="default_collate"),
     dataset=dict(
+        type="densevit.CIFAR",
+        data_root=data_root,
+        split="train",
+        holdout=dict(part="val", fraction=0.1, seed=0),
+        test_mode=True,
+        pipeline=test_pipeline,
+    ),
+)
+test_dataloader = dict(
+    val_dataloader,
+    dataset=dict(
         type="densevit.CIFAR", data_root=data_root, split="test", test_mode=True, pipeline=test_pipeline
     ),
 )
-test_dataloader = val_dataloader
 
 val_evaluator = dict(type="densevit.Accuracy")
 test_evaluator = val_evaluator
