@@ -6,6 +6,7 @@ from mmengine import Config
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
+from torchvision.ops import sigmoid_focal_loss
 
 from densevit.tasks.segmentation.mending import mend_segmentor
 
@@ -63,3 +64,15 @@ def test_one_channel_learns_class_one(loss):
     labels = torch.randint(2, (2, 9, 8))
     _, gradient = loss_of(loss, torch.zeros(2, 1, 9, 8), labels, threshold=0.5)
     assert torch.equal(gradient[:, 0] < 0, labels == 1)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_focal_loss_is_torchvisions(channels):
+    logits, labels = torch.randn(2, channels, 9, 8, requires_grad=True), torch.randint(2, (2, 9, 8))
+    labels[:, :3] = 255
+    masks = torch.stack([labels == label for label in ([1] if channels == 1 else range(3))], 1).float()
+    expected = (sigmoid_focal_loss(logits, masks, 0.3, 1.5) * (labels != 255)[:, None]).mean()
+    found = loss_of(
+        dict(type="FocalLoss", alpha=0.3, gamma=1.5), logits.detach(), labels, "FCNHead", mend=True
+    )
+    torch.testing.assert_close(found, (expected, torch.autograd.grad(expected, logits)[0]))

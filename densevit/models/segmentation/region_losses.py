@@ -1,4 +1,4 @@
-"""mmseg's overlap and distance losses, which here learn nothing from the head's ignored pixels.
+"""mmseg's overlap, distance and focal losses, which here learn nothing from the head's ignored pixels.
 
 With one output channel, it stands for class 1. Without ignored pixels, more channels give mmseg's values.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from mmseg.models import losses
 from mmseg.models.losses.dice_loss import dice_loss
+from mmseg.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmseg.registry import MODELS as STOCK
 from torch import Tensor
 from torch.nn import functional as F
@@ -77,11 +78,42 @@ class LovaszLoss(losses.LovaszLoss):
         return loss if loss.numel() else loss.sum()
 
 
+@MODELS.register_module()
+class FocalLoss(losses.FocalLoss):
+    """mmseg turns labels into a mask for each class wrongly on a CPU, and for a single channel anywhere."""
+
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: int | None = None,
+        reduction_override: str | None = None,
+        ignore_index: int = 255,
+        **unused: Any,
+    ) -> Tensor:
+        if pred.shape == target.shape:  # masks, not labels
+            return super().forward(pred, target, weight, avg_factor, reduction_override, ignore_index)
+        count, labels = pred.shape[1], target.reshape(-1, 1)
+        loss = self.loss_weight * py_sigmoid_focal_loss(
+            pred.movedim(1, -1).reshape(-1, count),
+            labels == torch.arange(count, device=pred.device) + (count == 1),
+            weight=None if weight is None else weight.reshape(-1, 1),
+            gamma=self.gamma,
+            alpha=self.alpha,
+            class_weight=self.class_weight,
+            valid_mask=labels != ignore_index,
+            reduction=reduction_override or self.reduction,
+            avg_factor=avg_factor,
+        )
+        return loss.view(*target.shape, count).movedim(-1, 1) if loss.ndim else loss
+
+
 def mended_losses(options: Any) -> Any:
     """A head's `loss_decode`, one loss or several, with ours in place of mmseg's."""
     if isinstance(options, list | tuple):
         return [mended_losses(each) for each in options]
-    for ours in (DiceLoss, TverskyLoss, HuasdorffDisstanceLoss, LovaszLoss):
+    for ours in (DiceLoss, TverskyLoss, HuasdorffDisstanceLoss, LovaszLoss, FocalLoss):
         if isinstance(options, dict) and _names_stock(options, ours):
             return dict(options, type=f"densevit.{ours.__name__}")
     return options
