@@ -70,7 +70,7 @@ def labelme(root, shaped):
             for name, box in scene(seed)[2].items()
         ]
         write(
-            json.dumps(dict(shapes=[*shapes, dict(label="red", points=[(1, 1)], shape_type="point")])),
+            json.dumps(dict(shapes=[*shapes, dict(label="tip", points=[(1, 1)], shape_type="point")])),
             root / f"images/{seed}.json",
         )
 
@@ -119,7 +119,7 @@ def cvat(root, shaped):
             points = ";".join(f"{a},{b}" for a, b in corners(x, y + 5, w, h - 5))
             text += f'<mask label="{name}" rle="{", ".join([f"1, {w}"] * 5)}" left="{x - 1}" top="{y}" '
             text += f'width="{w + 1}" group_id="1"/><polygon label="{name}" points="{points}" group_id="1"/>'
-        text += '<points label="red" points="1,1"/></image>'
+        text += '<points label="tip" points="1,1"/></image>'
     write(text + "</annotations>", root / "annotations.xml")
 
 

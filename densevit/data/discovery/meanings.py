@@ -76,6 +76,9 @@ def object_classes(root: str, source: Source, remarks: list[str]) -> list[str]:
     ]
     if idle:
         remarks.append(f"Not classes, being parent or background categories without objects: {idle}")
+    if source.format not in ("coco", "yolo") and (empty := [n for n in names if n not in {*used, *idle}]):
+        remarks.append(f"Not classes, as they name only points and lines: {empty}")
+        idle += empty
     spellings = Counter(name.casefold().rstrip(".") for name in used)
     if twins := sorted(name for name in used if spellings[name.casefold().rstrip(".")] > 1):
         remarks.append(
