@@ -3,17 +3,20 @@
 import inspect
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from mmengine import Config
 from mmengine.registry import DATASETS
 
+from densevit.adapt.copies import find_trained, may_leave_out
 from densevit.configure.overrides import datasets_in
 from densevit.configure.parts import class_counts, require_parts
 from densevit.data.cache import reading_once
 from densevit.data.checked import INIT, CheckedDataset
 from densevit.data.coco_file import labels_of, read_coco
 from densevit.data.findings import Findings, describe
+from densevit.data.sources.division import TRAINED_ON
 from densevit.errors import UserError
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
@@ -34,7 +37,9 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
     splits, findings = [], Findings()
     for name in names:
         for options in datasets_in(config.get(f"{name}_dataloader")):
-            dataset = _build_lazily(config, options)
+            dataset = _build_lazily(config, {key: options[key] for key in options if key != "trained_on"})
+            if may_leave_out(config, name, dataset):
+                dataset = _without_trained(config, options, dataset, splits)
             if isinstance(dataset, CheckedDataset):
                 splits.append(Split(name, dataset, dataset.surveyed))
                 findings.include(splits[-1].survey.findings)
@@ -55,6 +60,25 @@ def _build_lazily(config: Config, options: dict[str, Any]) -> Any:
             return DATASETS.build(dict(options, lazy_init=True)) if _can_wait(options["type"]) else None
     except (TypeError, KeyError, ValueError, AssertionError) as error:
         raise UserError(f"Could not build the data set {options.get('type')}: {error}") from error
+
+
+def _without_trained(config: Config, options: dict[str, Any], dataset: Any, splits: list[Split]) -> Any:
+    """Writes `trained_on` into the config's data set, where the Runner finds it, and gives what is left."""
+    training = [split.dataset for split in splits if split.name == "train"]
+    copies = {}
+    with suppress(UserError):  # a test needs no training data
+        parts = () if training else datasets_in(config.get("train_dataloader"))
+        training += [d for part in parts if isinstance(d := _build_lazily(config, part), CheckedDataset)]
+        copies = find_trained(dataset, training)
+    scored = [each for name in ("val", "test") for each in datasets_in(config.get(f"{name}_dataloader"))]
+    for twin in [each for each in scored if each == options]:
+        twin.pop("trained_on", None)
+        twin.update(dict(trained_on=sorted(copies)) if copies else {})
+    if copies:
+        dataset = _build_lazily(config, options)
+        dataset.surveyed.findings.note(TRAINED_ON, *(f"{one} is {two}" for one, two in copies.items()))
+        dataset.surveyed.files.update(copies)
+    return dataset
 
 
 def _can_wait(kind: Any) -> bool:

@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -51,6 +51,7 @@ class CheckedDataset(BaseDataset):
     `source` says where the images and labels are (see `Source`), and `split` which of its roles to read.
     Without one, `holdout=dict(part="train" or "val", fraction, seed)` takes one side of a split.
     `skip_missing` leaves out samples that lack a readable file, which are otherwise a fault.
+    `trained_on` has the absolute paths of images to leave out; densevit's checks fill it in for each run.
     """
 
     unit: str  # what Survey.amounts counts
@@ -62,6 +63,7 @@ class CheckedDataset(BaseDataset):
         split: str = "train",
         holdout: Mapping[str, Any] | None = None,
         skip_missing: bool = False,
+        trained_on: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
         self.source, self.split = None if source is None else Source.of(source), split
@@ -72,7 +74,8 @@ class CheckedDataset(BaseDataset):
         self.root = os.path.abspath(kwargs.get("data_root") or ".")
         self.holdout = holdout
         self.profiles: dict[str, Profile] = {}  # by path, of the images that were inspected
-        self.skip_missing = skip_missing
+        self.thumbnails: dict[str, bytes] = {}  # of the same, until the samples are loaded
+        self.skip_missing, self.trained_on = skip_missing, frozenset(trained_on)
         self.has_own_classes = "classes" in (metainfo or {})
         meta = self._load_metainfo(
             metainfo if self.has_own_classes else {**self.benchmark(), **(metainfo or {})}
@@ -98,6 +101,13 @@ class CheckedDataset(BaseDataset):
     def benchmark() -> dict[str, Any]:
         """The classes and palette of the public data set that a config without classes stands for."""
         raise NotImplementedError
+
+    @property
+    def is_benchmark(self) -> bool:
+        return not self.has_own_classes
+
+    def is_left_out(self, path: str) -> bool:
+        return bool(self.trained_on) and os.path.abspath(path) in self.trained_on
 
     def survey(self) -> Survey:
         """Reads and checks the split, from the cache where its files have not changed."""
@@ -146,6 +156,8 @@ class CheckedDataset(BaseDataset):
             if not isinstance(fact, UserError)
         }
         self.profiles |= found
+        if not self.source:
+            self.thumbnails |= {p: fact[-1] for p, fact in zip(paths, facts, strict=True) if p in found}
         check_images(self.pipeline.transforms, found, findings)
         return facts
 
@@ -166,6 +178,7 @@ class CheckedDataset(BaseDataset):
     def load_data_list(self) -> list[dict[str, Any]]:
         survey = self.surveyed
         del self.surveyed
+        self.thumbnails.clear()
         survey.findings.raise_faults()
         return list(survey.samples)
 

@@ -36,6 +36,7 @@ class CIFAR(CheckedDataset):
     """`split` is "train" or "test". Of a `data_root` that holds both sets, this reads CIFAR-100."""
 
     unit = "images"
+    is_benchmark = True
 
     def __init__(self, data_root: str = "", split: str = "train", **options: Any) -> None:
         if split not in ("train", "test"):

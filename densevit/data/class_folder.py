@@ -61,6 +61,10 @@ class ClassFolder(CheckedDataset):
 
         return dict(classes=list(ResNet50_Weights.IMAGENET1K_V1.meta["categories"]))
 
+    @property
+    def is_benchmark(self) -> bool:
+        return len(self.classes) == 1000 and [*self.classes] == self.benchmark()["classes"]
+
     def survey(self) -> Survey:
         survey = Survey()
         if self.source:
@@ -69,7 +73,9 @@ class ClassFolder(CheckedDataset):
         else:
             folder, start = str(self.folder), len(os.path.join(self.folder, ""))
             pairs = [
-                pair for pair in self._found(survey.findings) if is_in_part(pair[0][start:], self.holdout)
+                pair
+                for pair in self._found(survey.findings)
+                if is_in_part(pair[0][start:], self.holdout) and not self.is_left_out(pair[0])
             ]
             survey.files.update(os.path.abspath(path) for path, _ in pairs)
         survey.files.update(map(str, Path(self.root).glob("meta/*.txt")))

@@ -87,5 +87,5 @@ def _find_files(dataset: CheckedDataset, file: CocoFile, folder: str, findings: 
         elif owners.setdefault(found[0], entry.file) != entry.file:
             problem = "Different file names lead to one image. Mend them."
             findings.fault(problem, f"{owners[found[0]]} and {entry.file}")
-        else:
+        elif not dataset.is_left_out(found[0]):
             yield Sample(found[0], "", entry)

@@ -242,7 +242,7 @@ class SegDataset(CheckedDataset):
                 self.report_missing(findings, "Masks without an image", mask[0])
             elif not mask:
                 self.report_missing(findings, "Images without a mask", image[0])
-            else:
+            elif not self.is_left_out(image[0]):
                 yield image[0], mask[0]
 
     def _make_table(self) -> dict[int, int]:

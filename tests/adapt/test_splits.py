@@ -162,3 +162,19 @@ def test_a_class_may_be_called_train(root):
         ["0", "1"],
         6,
     )
+
+
+def test_copies_are_not_scored_in_a_config_without_a_source(root):
+    write_scenes(root, range(4), "train/images/{}.png", "train/masks/{}.png")
+    write_scenes(root, range(3, 6), "val/images/v{}.jpg", "val/masks/v{}.png")
+    config = init(SEGMENTOR, root)
+    for name, folder in dict(train="train", val="val", test="val").items():
+        options = config[f"{name}_dataloader"].dataset
+        options.update(
+            source=None, data_prefix=dict(img_path=f"{folder}/images", seg_map_path=f"{folder}/masks")
+        )
+    assert any("left out of the score. (1)" in note for note in check_config(config, ["test"]))
+    assert sides(config) == [list("0123"), ["v4", "v5"], ["v4", "v5"]]
+    shutil.rmtree(root / "train")
+    assert check_config(config, ["test"]) == []
+    assert stems(config, "test") == ["v3", "v4", "v5"]

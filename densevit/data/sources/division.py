@@ -17,6 +17,7 @@ from densevit.data.sources.samples import UNLABELLED, Pairing, Sample
 from densevit.data.sources.source import ROLES, Source
 from densevit.errors import UserError
 
+TRAINED_ON = "Validation images are also trained on, and are left out of the score."
 _LARGEST_GROUP = 0.75  # of the images; beyond it, too few would be left to hold out
 
 
@@ -70,7 +71,7 @@ def _divide(root: str, source: Source, pairing: Pairing, compared: bool) -> dict
 _OVERLAPS = (
     ("train", "test", "Training images are also test images, and are not trained on."),
     ("val", "test", "Validation images are also test images, and are left out of the validation score."),
-    ("val", "train", "Validation images are also trained on, and are left out of the score."),
+    ("val", "train", TRAINED_ON),
 )
 
 
