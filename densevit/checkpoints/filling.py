@@ -38,18 +38,8 @@ class StateMatch:
         return [key for key in self.own if key in self.given and self.given[key].shape != self.own[key].shape]
 
     @property
-    def missing(self) -> list[str]:
-        return [key for key in self.own if key not in self.given and key not in self.optional]
-
-    @property
     def unexpected(self) -> list[str]:
         return [key for key in self.given if key not in self.own]
-
-    @property
-    def extra_blocks(self) -> list[str]:
-        """Unused layers that differ from one of ours only by an index: blocks of a deeper model."""
-        patterns = {without_indices(key) for key, value in self.own.items() if value.ndim > 1}
-        return [key for key in self.unexpected if without_indices(key) in patterns]
 
     def state(self) -> State:
         """A complete state dict: the file's tensors where they fit, and the module's own elsewhere."""
@@ -65,12 +55,14 @@ class StateMatch:
                 f"they are for another size of the model: {len(wrong)} tensors differ in shape, such as "
                 f"{key} ({list(self.given[key].shape)} in the file, {list(self.own[key].shape)} in the model)"
             )
-        if missing := self.missing:
+        if missing := [key for key in self.own if key not in self.given and key not in self.optional]:
             return (
                 f"{len(missing)} of {len(self.own)} tensors would stay unfilled, such as {missing[0]}, "
                 "so they are incomplete or for another size of the model"
             )
-        if deeper := self.extra_blocks:
+        # Unused layers that differ from one of ours only by an index are blocks of a deeper model.
+        layers = {without_indices(key) for key, value in self.own.items() if value.ndim > 1}
+        if deeper := [key for key in self.unexpected if without_indices(key) in layers]:
             return f"they are for another size of the model, with more blocks, such as {deeper[0]}"
         return None
 

@@ -9,6 +9,19 @@ from densevit.checkpoints.reading import State
 
 Rule = tuple[str, str | Callable[[re.Match[str]], str] | None]
 
+# What ViT and Swin share in transformers' and OpenMMLab's layouts, to timm's names. transformers' files and
+# its models in memory differ.
+TO_TIMM: list[Rule] = [
+    (r"^(embeddings\.patch_embeddings|patch_embed)\.projection\.", "patch_embed.proj."),
+    (r"^layernorm\.", "norm."),
+    (r"\.layernorm_before\.", ".norm1."),
+    (r"\.layernorm_after\.", ".norm2."),
+    (r"\.attention\.(?:self\.|attention\.)?([qkv])(?:uery|ey|alue|_proj)\.", r".attn.\1."),
+    (r"\.attention\.(output\.dense|o_proj)\.", ".attn.proj."),
+    (r"\.(intermediate\.dense|ffn\.layers\.0\.0)\.", ".mlp.fc1."),
+    (r"\.(output\.dense|ffn\.layers\.1)\.", ".mlp.fc2."),
+]
+
 
 def rename(state: State, rules: Sequence[Rule]) -> State:
     """Applies each (pattern, replacement) to every key, in order. A replacement of None drops the key."""

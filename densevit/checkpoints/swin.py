@@ -5,31 +5,21 @@ import re
 import torch
 
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.renaming import Rule, join_qkv, rename
+from densevit.checkpoints.renaming import TO_TIMM, Rule, join_qkv, rename
 
 # These two give the official names.
 _TRANSFORMERS: list[Rule] = [
     (r"^swin\.(?=embeddings|encoder|layernorm)", ""),
-    (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
+    *TO_TIMM,
     (r"^embeddings\.norm\.", "patch_embed.norm."),
     (r"^embeddings\.position_embeddings$", "absolute_pos_embed"),
     (r"^encoder\.layers\.", "layers."),
-    (r"^layernorm\.", "norm."),
     (r"^hidden_states_norms\.stage(\d)\.", lambda match: f"norm{int(match[1]) - 1}."),
-    (r"\.layernorm_before\.", ".norm1."),
-    (r"\.layernorm_after\.", ".norm2."),
-    (r"\.attention\.(?:self\.)?(q|k|v)(?:uery|ey|alue|_proj)\.", r".attn.\1."),
     (r"\.attention\.(?:self|relative_position_bias)\.", ".attn."),
-    (r"\.attention\.(?:output\.dense|o_proj)\.", ".attn.proj."),
-    (r"\.intermediate\.dense\.", ".mlp.fc1."),
-    (r"\.output\.dense\.", ".mlp.fc2."),
 ]
 _OPENMMLAB: list[Rule] = [
-    (r"^patch_embed\.projection\.", "patch_embed.proj."),
     (r"^stages\.(?=\d\.downsample)", "layers."),
     (r"\.attn\.w_msa\.", ".attn."),
-    (r"\.ffn\.layers\.0\.0\.", ".mlp.fc1."),
-    (r"\.ffn\.layers\.1\.", ".mlp.fc2."),
 ]
 _OPENMMLAB_MERGE = r"stages\.\d\.downsample\.(norm|reduction)\."
 _OFFICIAL: list[Rule] = [

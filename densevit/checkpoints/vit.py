@@ -9,35 +9,23 @@ from torch.nn import functional as F
 
 from densevit.checkpoints.filling import under
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.renaming import Rule, join_qkv, rename
+from densevit.checkpoints.renaming import TO_TIMM, Rule, join_qkv, rename
 from densevit.errors import UserError
 from densevit.layers.positions import resize_table
 
-# To timm's names. transformers' files and its models in memory differ, so it has two sets.
+# With TO_TIMM, these two give timm's names.
 _TRANSFORMERS: list[Rule] = [
-    (r"^embeddings\.patch_embeddings\.projection\.", "patch_embed.proj."),
     (r"^embeddings\.position_embeddings$", "pos_embed"),
     (r"^embeddings\.cls_token$", "cls_token"),
     (r"^embeddings\.register_tokens$", "register_tokens"),
     (r"^embeddings\.distillation_token$", "dist_token"),
     (r"^(encoder\.layer|layers)\.", "blocks."),
-    (r"\.attention\.attention\.([qkv])(uery|ey|alue)\.", r".attn.\1."),
-    (r"\.attention\.([qkv])_proj\.", r".attn.\1."),
-    (r"\.attention\.(output\.dense|o_proj)\.", ".attn.proj."),
-    (r"\.intermediate\.dense\.", ".mlp.fc1."),
-    (r"\.output\.dense\.", ".mlp.fc2."),
-    (r"\.layernorm_before\.", ".norm1."),
-    (r"\.layernorm_after\.", ".norm2."),
-    (r"^layernorm\.", "norm."),
 ]
 _OPENMMLAB: list[Rule] = [
-    (r"^patch_embed\.projection\.", "patch_embed.proj."),
     (r"^ln1\.", "norm."),
     (r"\.ln([12])\.", r".norm\1."),
     (r"\.attn\.attn\.in_proj_", ".attn.qkv."),
     (r"\.attn\.attn\.out_proj\.", ".attn.proj."),
-    (r"\.ffn\.layers\.0\.0\.", ".mlp.fc1."),
-    (r"\.ffn\.layers\.1\.", ".mlp.fc2."),
 ]
 _TIMM: list[Rule] = [
     (r"^(patch_embed|stem)\.proj\.", "patch_embed."),
@@ -57,7 +45,7 @@ def convert_vit(state: State, grid: tuple[int, int], norm_after_mean: bool, regi
         own.append((r"^fc_norm\.", "out_norms.3."))
     if (weight := state.get("patch_embed.projection.weight")) is not None:  # mmseg's has no bias by default
         state = {"patch_embed.projection.bias": weight.new_zeros(len(weight))} | state
-    state = join_qkv(rename(state, [*_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own]))
+    state = join_qkv(rename(state, [*TO_TIMM, *_TRANSFORMERS, *_OPENMMLAB, *_TIMM, *own]))
     if "reg_token" in state:  # timm has added the class token's position to it, and dropped that row
         state["register_tokens"] = state.pop("reg_token")
         if "cls_token" in state and "pos_embed" in state:

@@ -25,40 +25,23 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return torchvision.ops.nms(boxes, scores, iou_threshold)
 
 
-def roi_align_forward(
-    features: Tensor,
-    rois: Tensor,
-    output: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
-    if pool_mode != AVERAGE:
+def roi_align_forward(features: Tensor, rois: Tensor, output: Tensor, *argmax: Tensor, **pool: Any) -> None:
+    if pool["pool_mode"] != AVERAGE:
         _refuse("roi_align_forward with pool_mode='max'")
-    settings = (spatial_scale, aligned_height, aligned_width, sampling_ratio, aligned)
-    output.copy_(torch.ops.torchvision.roi_align(*_precise(features, rois), *settings))
+    output.copy_(torch.ops.torchvision.roi_align(*_precise(features, rois), *_roi_settings(pool)))
 
 
 def roi_align_backward(
-    grad_output: Tensor,
-    rois: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    grad_input: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
+    grad_output: Tensor, rois: Tensor, argmax_y: Tensor, argmax_x: Tensor, grad_input: Tensor, **pool: Any
 ) -> None:
-    settings = (spatial_scale, aligned_height, aligned_width, *grad_input.shape, sampling_ratio, aligned)
+    settings = _roi_settings(pool, *grad_input.shape)
     grad_input.copy_(torch.ops.torchvision._roi_align_backward(*_precise(grad_output, rois), *settings))
+
+
+def _roi_settings(pool: dict[str, Any], *shape: int) -> tuple:
+    """mmcv's keywords in torchvision's order. The backward pass also takes the features' `shape`."""
+    size = pool["aligned_height"], pool["aligned_width"]
+    return pool["spatial_scale"], *size, *shape, pool["sampling_ratio"], pool["aligned"]
 
 
 def sigmoid_focal_loss_forward(

@@ -17,7 +17,6 @@ from densevit.layers.linear import Linear
 from densevit.layers.patches import pad_to_multiple
 from densevit.layers.positions import offset_index
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
-from densevit.layers.units import Unit, residual_units
 from densevit.layers.window_partition import join_windows, split_windows
 from densevit.models.backbones.residual_network import ResidualNetwork, norm_layer
 from densevit.ops import backend
@@ -105,7 +104,7 @@ class AlterNet(ResidualNetwork):
         window: The side of the attention's windows.
     """
 
-    family = "alternet"
+    family, span = "alternet", "window"
     archs: ClassVar = {
         "resnet18": Sizes((2, 2, 2, 2), (0, 1, 1, 1), bottleneck=False),
         "resnet34": Sizes((3, 4, 6, 4), (0, 1, 3, 2), bottleneck=False),
@@ -174,10 +173,6 @@ class AlterNet(ResidualNetwork):
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         for index, x in enumerate(super().forward_stages(images)):
             yield self.out_norms[str(index)](x).relu_() if str(index) in self.out_norms else x
-
-    def units(self) -> Iterator[Unit]:
-        yield Unit("stem", self.stem)
-        yield from residual_units(self.stages, span="window")
 
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
         parts = super().stage_parts()

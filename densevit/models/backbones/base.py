@@ -30,9 +30,8 @@ class Weights:
 class Backbone(BaseModule):
     """Takes an NCHW batch of any size and returns a tuple of NCHW maps.
 
-    A family sets the three tables, implements `forward_stages` and `stage_parts`, initialises its weights
-    in the constructor, and ends the constructor with `self.freeze()`. It passes the arguments from
-    `out_indices` on as `**usual`.
+    A family sets the three tables, implements `forward_stages`, initialises its weights in the constructor,
+    and ends that with `self.freeze()`. It passes the arguments from `out_indices` on as `**usual`.
 
     Args:
         arch: A name in `archs`, or a dict of that table's fields.
@@ -93,9 +92,9 @@ class Backbone(BaseModule):
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         """Yields each stage's NCHW output in turn."""
 
-    @abstractmethod
     def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        """What makes up the stem, and then each stage."""
+        """What makes up the stem, and then each stage. By default, the modules `stem` and `stages`."""
+        return [[part] for part in (self.get_submodule("stem"), *self.get_submodule("stages").children())]
 
     def convert_weights(self, state: State) -> State:
         """Turns any known layout into ours. Ours, and keys it does not know, pass unchanged."""

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from densevit.checkpoints.reading import State
 from densevit.checkpoints.vit import convert_mixer
 from densevit.errors import UserError
 from densevit.layers.mlp import MLP, init_linears
@@ -51,6 +50,7 @@ class MLPMixer(SingleStride):
 
     family = "mixer"
     takes_one_size = True
+    convert_weights = staticmethod(convert_mixer)
     archs: ClassVar = {
         "small": Sizes(512, 8),
         "base": Sizes(768, 12),
@@ -103,6 +103,3 @@ class MLPMixer(SingleStride):
     def units(self) -> Iterator[Unit]:
         yield entry_unit(0, self.blocks[0], patch_tokens(self.patch))
         yield from residual_units(self.blocks, patch_tokens(self.patch))
-
-    def convert_weights(self, state: State) -> State:
-        return convert_mixer(state)

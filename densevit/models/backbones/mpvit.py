@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from densevit.checkpoints.mpvit import convert_mpvit
-from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
 from densevit.layers.mlp import NormedMLP, init_linears
 from densevit.layers.paths import PathLinear, PathNorm
@@ -179,6 +178,7 @@ class MPViT(Backbone):
     """
 
     family = "mpvit"
+    convert_weights = staticmethod(convert_mpvit)
     archs: ClassVar = {
         "tiny": Sizes((64, 96, 176, 216), (1, 2, 4, 1), mlp_ratio=2),
         "xsmall": Sizes((64, 128, 192, 256), (1, 2, 4, 1)),
@@ -250,9 +250,3 @@ class MPViT(Backbone):
             if stage.local is not None:
                 yield from residual_units(stage.local)
             yield Unit("conv", stage.interaction)
-
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        return [[part] for part in (self.stem, *self.stages)]
-
-    def convert_weights(self, state: State) -> State:
-        return convert_mpvit(state)

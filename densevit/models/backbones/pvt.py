@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from densevit.checkpoints import pvt as layouts
-from densevit.checkpoints.reading import State
 from densevit.layers.mlp import init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table
@@ -59,6 +58,7 @@ class PyramidTransformer(Backbone):
 
     position: ClassVar[str]  # "table", "peg", or "overlap": by convolutions in the embeddings and MLPs
     classifier_options: ClassVar = dict(out_indices=(-1,), classify=True)
+    convert_weights = staticmethod(layouts.convert)
 
     def __init__(
         self,
@@ -140,9 +140,6 @@ class PyramidTransformer(Backbone):
         parts: list[list[Any]] = [stem, *([stage] for stage in self.stages)]
         parts[-1] += [self.norm, self.cls_token, self.cls_pos_embed]
         return [[part for part in group if part is not None] for group in parts]
-
-    def convert_weights(self, state: State) -> State:
-        return layouts.convert(state)
 
 
 @MODELS.register_module()

@@ -20,6 +20,7 @@ class ResidualNetwork(Backbone):
 
     stem: Any
     stages: Any
+    span: str | None = None  # of the attention blocks' matrices, as in `Unit`
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         x = self.run(self.stem, images.contiguous(memory_format=torch.channels_last))
@@ -30,7 +31,4 @@ class ResidualNetwork(Backbone):
 
     def units(self) -> Iterator[Unit]:
         yield Unit("stem", self.stem)
-        yield from residual_units(self.stages)
-
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        return [[part] for part in (self.stem, *self.stages)]
+        yield from residual_units(self.stages, span=self.span)

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from densevit.checkpoints.classifier import convert_classifier
-from densevit.checkpoints.reading import State
 from densevit.errors import UserError
 from densevit.layers.mlp import init_linears
 from densevit.models.backbones.base import Backbone
@@ -21,6 +20,8 @@ class Classifier(BaseClassifier):
     Args:
         zero_head: Starts the Linear at zero, as MLP-Mixer's recipe does.
     """
+
+    convert_weights = staticmethod(convert_classifier)
 
     def __init__(
         self, backbone: Mapping[str, Any], num_classes: int = 1000, zero_head: bool = False, **usual: Any
@@ -42,6 +43,3 @@ class Classifier(BaseClassifier):
 
     def head_logits(self, images: Tensor) -> list[Tensor]:
         return [head(x) for head, x in zip(self.heads, self.backbone.pooled(images), strict=True)]
-
-    def convert_weights(self, state: State) -> State:
-        return convert_classifier(state)
