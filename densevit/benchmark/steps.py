@@ -27,7 +27,7 @@ def our_step(model: BaseModel, config: Config, batch: dict, setting: Setting, tr
     to_device(model, setting.device).train(training)
     data = Batch(batch).pin_memory().data if setting.on_gpu else batch
     # As in a video, every image has one size, unless it would not in training either.
-    varying_sizes = task_of(config).varying_sizes(training=True)
+    varying_sizes = not task_of(config).trains_at_one_size(config)
     forward, shapes = training_loss if training else predictions, [image.shape for image in batch["inputs"]]
     work = Workload(model, forward, lambda: [batch], setting.precision, training, varying_sizes, str(shapes))
     if not training:

@@ -85,6 +85,10 @@ class Task(ABC):
     def varying_sizes(self, training: bool) -> bool:
         """Whether the model's input differs in size from batch to batch."""
 
+    def trains_at_one_size(self, config: Config) -> bool:
+        """Whether this config's training batches all have one shape, so that CUDA graphs can replay them."""
+        return not self.varying_sizes(training=True)
+
     def whole_batch_norm(self, config: Config) -> bool:
         """Whether the recipe normalises over its whole batch, so that a pass should hold all that fits."""
         return bool(config.get("sync_bn")) or any(

@@ -56,7 +56,7 @@ class Trainer(Runner):
         resumed: Resumption | None,
         budget: Budget | None = None,
     ) -> None:
-        self.fixed_size = not task_of(config).varying_sizes(training=True)
+        self.fixed_size = task_of(config).trains_at_one_size(config)
         torch.backends.cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", self.fixed_size)
         super().__init__(config, device, resumed.meta["seed"] if resumed else None)
         self.precision = precision_for(self.model, config, precision, device, training=True)

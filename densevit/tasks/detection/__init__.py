@@ -1,5 +1,6 @@
 """Object detection and instance segmentation, on mmdet."""
 
+import re
 from functools import partial
 from typing import Any, ClassVar
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from mmengine import Config
 from mmengine.structures import BaseDataElement, InstanceData
+from mmengine.utils import to_2tuple
 from torch import Tensor
 
 from densevit.configure.overrides import datasets_in, dicts_in
-from densevit.configure.parts import steps_for_testing, type_name
+from densevit.configure.parts import steps_for_testing, test_set_of, type_name
 from densevit.data.discovery.meanings import sided_names
 from densevit.errors import UserError
+from densevit.models.build import model_class
 from densevit.tasks.base import Recipe, Size, Task
 from densevit.tasks.detection.coco_data import adapt_detector, check_objects, predicts_masks, use_objects
 from densevit.tasks.detection.coco_results import CocoResults
@@ -29,6 +32,7 @@ OBJECTS = 7  # COCO's mean per image
 MASK_PIXELS = 1920 * 1200
 # They resize their whole input's masks to the image.
 _STRETCH_MASKS = ("SOLO", "SOLOv2", "CondInst", "BoxInst", "YOLACT", "MaskFormer", "Mask2Former")
+_KEEPS_SIZE = re.compile(r"(Load|Filter)Annotations|RandomFlip|PhotoMetricDistortion|Pack.*")
 
 
 class DetectionTask(Task):
@@ -50,8 +54,15 @@ class DetectionTask(Task):
     def varying_sizes(self, training: bool) -> bool:
         return True
 
+    def trains_at_one_size(self, config: Config) -> bool:
+        """A model says by `fixed_counts` that it has as many proposals or queries for every image."""
+        sizes = {_final_size(each.get("pipeline")) for each in datasets_in(config.get("train_dataloader"))}
+        is_resized_again = any(part.get("batch_augments") for part in dicts_in(config.model))
+        has_fixed_counts = getattr(model_class(config, config.model), "fixed_counts", False)
+        return has_fixed_counts and len(sizes) == 1 and None not in sizes and not is_resized_again
+
     def usual_size(self, config: Config) -> Size:
-        return 800, 1216
+        return _final_size(test_set_of(config).get("pipeline")) or (800, 1216)
 
     def random_labels(self, random: np.random.Generator, size: Size, classes: int) -> BaseDataElement:
         from mmdet.structures import DetDataSample
@@ -160,6 +171,20 @@ def _detections(found: Any, size: np.ndarray, growth: np.ndarray, naming: Naming
             boxes[:] = np.reshape(corners, (-1, 4))
     result = Detections(naming.classes, naming.palette, labels, scores, boxes, masks, naming.threshold)
     return result[np.argsort(-scores, kind="stable")]
+
+
+def _final_size(pipeline: Any) -> Size | None:
+    """The one size that the pipeline gives every image, if it plainly has one."""
+    steps = [step for step in pipeline or () if not _KEEPS_SIZE.fullmatch(type_name(step))]
+    last = steps[-1] if steps else {}
+    if type_name(last) == "Resize" and last.get("scale") and not last.get("keep_ratio"):
+        width, height = to_2tuple(last["scale"])
+        return height, width
+    return (
+        tuple(to_2tuple(last["crop_size"]))
+        if type_name(last) == "RandomWindow" and last.get("crop_size")
+        else None
+    )
 
 
 def random_boxes(random: np.random.Generator, count: int, size: Size) -> np.ndarray:

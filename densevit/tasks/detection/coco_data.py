@@ -128,7 +128,9 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
             changes.append(
                 "The new class layer barely learns at the recipe's rate, so it gets 50 times that."
             )
-    elif any("num_queries" in part for part in dicts_in(model)) and images < 10_000:
+    elif any("num_queries" in part for part in dicts_in(model)) and images < getattr(
+        kind, "needs_images", 10_000
+    ):
         changes.append(
             "No COCO detector is published for this model, and DETR learns next to nothing from scratch on "
             f"{images:,} images. Start from detr_r50_coco or a Mask R-CNN config, or train with "
