@@ -6,6 +6,7 @@ from PIL import Image
 from tiny_classifiers import classifier_config, tiny_backbone, write_patterns
 from tiny_detectors import tiny_config
 from tiny_detr import randomise
+from tiny_rfdetr import BACKBONE, MODEL
 from tiny_runs import detr_config, mask_rcnn_config, segmentation_config
 
 from densevit.checkpoints.normalisation import normalisation_of
@@ -27,6 +28,16 @@ def mask_rcnn(folder):
     return load_config(mask_rcnn_config(folder), {"model.roi_head.bbox_head.fc_out_channels": 32})
 
 
+def rfdetr(folder):
+    config = load_config(detr_config(folder))
+    config.model = dict(
+        MODEL, num_classes=2, mask_head=True, data_preprocessor=config.model.data_preprocessor
+    )
+    config.model.backbone = dict(BACKBONE, arch=dict(BACKBONE["arch"], depth=4))
+    config.test_dataloader.dataset.pipeline[1].update(scale=(64, 48), keep_ratio=False)
+    return config
+
+
 def classifier(folder):
     data = write_patterns(folder / "data", train=2, val=2)
     return classifier_config(folder / "tiny.py", data, tiny_backbone("vit"))
@@ -37,6 +48,7 @@ KINDS = dict(
     detr=detr_config,
     mask_rcnn=mask_rcnn,
     retinanet=retinanet,
+    rfdetr=rfdetr,
     classifier=classifier,
 )
 

@@ -34,10 +34,13 @@ class ExportedFile:
             raise UserError(f"The metadata of {source} is damaged. Export the model again.") from error
 
     def graph(self, unused: Collection[str] = ()) -> bytes | str:
-        """Without the work for `unused` outputs. For weights that have a file of their own, the path."""
+        """Without the work for `unused` outputs; or the path, where the whole file has to run."""
+        if not unused:
+            return str(self.path)
         model = self._read()
         graph = model.graph
-        if any(weight.external_data for weight in graph.initializer):
+        branches = any(node.op_type in ("If", "Loop") for node in graph.node)  # they read values unlisted
+        if branches or any(weight.external_data for weight in graph.initializer):
             return str(self.path)
         needed = {name for name in self.outputs if name not in unused}
         for index in reversed(range(len(graph.output))):

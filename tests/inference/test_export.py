@@ -88,6 +88,13 @@ def test_upernet_gives_its_label_maps_at_other_sizes(tmp_path, options):
 
 
 @pytest.mark.slow
+def test_a_detr_that_pads_its_images_masks_the_padding_in_its_graph(tmp_path):
+    weights = checkpoint("detr", tmp_path, {"model.data_preprocessor.pad_size_divisor": 64})
+    _, scores, _ = run(export(weights), photo(150, 70))
+    np.testing.assert_allclose(scores, predicted(weights, photo(150, 70)).pred_instances.scores, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_detectors_backbone_exports_alone_at_a_given_size(tmp_path):
     session = export(checkpoint("mask_rcnn", tmp_path), "--backbone-only", "--size", "64", "96")
     assert [output.shape[1:] for output in run(session, photo(64, 96))] == [(16, 24), (8, 12), (4, 6), (2, 3)]

@@ -14,7 +14,7 @@ from densevit.checkpoints.filling import load_backbone
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, read_checkpoint
 from densevit.configure.overrides import dicts_in
-from densevit.configure.parts import image_kind_of, type_name
+from densevit.configure.parts import image_kind_of, test_set_of, type_name
 from densevit.errors import UserError
 from densevit.models.backbones import catalogue, create_backbone
 from densevit.models.backbones.base import Backbone, Weights
@@ -43,15 +43,21 @@ class Network(nn.Module):
         _fold_norms(model)
 
     @property
-    def one_size(self) -> bool:
-        """Whether the test pipeline gives every image the same size."""
-        return bool(self.trained and not task_of(self.trained.config).dense)
+    def one_size(self) -> Sequence[int] | None:
+        """The height and width of every image after the test pipeline, for a model that is made for one."""
+        if self.trained is None:
+            return None
+        config, task = self.trained.config, task_of(self.trained.config)
+        if not task.dense:
+            return task.usual_size(config)
+        match [step for step in test_set_of(config).get("pipeline", ()) if "Resize" in type_name(step)]:
+            case [{"scale": (width, height), "keep_ratio": False}] if hasattr(self.model, "exports_one_size"):
+                return height, width
+        return None
 
     @property
     def usual_size(self) -> Sequence[int]:
         """For a graph that cannot have free sizes."""
-        if self.trained and self.one_size:
-            return task_of(self.trained.config).usual_size(self.trained.config)
         backbone = getattr(self.model, "backbone", self.model)
         return getattr(backbone, "image_size", None) or getattr(self.preprocessor, "size", None) or (512, 512)
 

@@ -16,19 +16,19 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from mmengine import Config
+from torchvision.transforms.v2 import RandomCrop
 
 from densevit.adapt.checks import check_config
 from densevit.checkpoints.format import check_classes
 from densevit.configure.overrides import datasets_in
 from densevit.configure.parts import require_parts
-from densevit.console import quiet, table
-from densevit.engine.batches.workers import with_workers
+from densevit.console import table
 from densevit.engine.hardware.device import choose_device
 from densevit.engine.runner import Runner
 from densevit.errors import UserError
 from densevit.inference.export import fp16, int8
 from densevit.inference.export.tracing import save
-from densevit.models.build import scope_of
+from densevit.models.build import building, scope_of
 from densevit.runtimes.file import ExportedFile
 from densevit.runtimes.graph import levels_of
 from densevit.tasks import task_of
@@ -36,7 +36,7 @@ from densevit.trained import TrainedModel
 from densevit.trained.exports import exported_model
 
 MOST_LOSS = dict(fp32=0.1, fp16=0.5, int8=0.5)  # in points of each headline score
-CALIBRATION_IMAGES = 32
+CALIBRATION_IMAGES, CALIBRATION_SIDE = 32, 512
 
 
 @dataclass(frozen=True)
@@ -119,22 +119,20 @@ class Proof:
         )
 
     def _calibration_images(self, draft: Path) -> list[np.ndarray]:
-        """What the graph gets for training images: for each, one of its windows, as bytes."""
-        config, model, windows = self.trained.config, self._model(draft), []
+        """Training images after the test pipeline, as bytes. Large ones are cropped, which bounds memory."""
+        config, preprocessor = self.trained.config, self.trained.model.data_preprocessor
         training = datasets_in(config.get("train_dataloader"))[:1]
         validation = datasets_in(config.val_dataloader)[0]
         dataset = dict(*training or [validation], pipeline=validation["pipeline"])
-        sampler = dict(type="DefaultSampler", shuffle=True)
-        options = dict(dataset=dataset, sampler=sampler, batch_size=1)
-        model.graph.register_forward_pre_hook(lambda _, given: windows.extend(levels_of(*given).split(1)))
-        images, random = [], np.random.default_rng(0)
-        with scope_of(config), quiet(), torch.no_grad():
-            for batch in islice(
-                Runner.build_dataloader(with_workers(options, 0), seed=0), CALIBRATION_IMAGES
-            ):
-                model.test_step(batch)
-                images.append(windows[random.integers(len(windows))].round().clamp(0, 255).byte().numpy())
-                windows.clear()
+        options = dict(dataset=dataset, sampler=dict(type="DefaultSampler", shuffle=True))
+        size = [side or CALIBRATION_SIDE for side in ExportedFile(draft).shape[2:]]
+        images = []
+        with scope_of(config), building("train_dataloader"):
+            loader = Runner.build_dataloader(options, seed=0)
+        torch.manual_seed(0)
+        for batch in islice(loader, CALIBRATION_IMAGES):
+            levels = levels_of(preprocessor(batch, False)["inputs"], preprocessor).round_().clamp_(0, 255)
+            images.append(RandomCrop([*map(min, size, levels.shape[2:])])(levels).byte().numpy())
         return images
 
 

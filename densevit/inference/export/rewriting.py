@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import pairwise
 from operator import mul
 from typing import Any
 
@@ -31,6 +32,14 @@ def _unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     shape, dim = [*x.shape], dim % x.ndim
     rest = shape[dim] // _product([size for size in sizes if int(size) != -1])
     return x.reshape(*shape[:dim], *(rest if int(size) == -1 else size for size in sizes), *shape[dim + 1 :])
+
+
+def _tensor_split(x: Tensor, places: Any, dim: int = 0) -> Sequence[Tensor]:
+    """As slices, and not as a loop over a sequence."""
+    if not isinstance(places, list | tuple):
+        return x.tensor_split(places, dim)
+    before = (slice(None),) * (dim % x.ndim)
+    return [x[(*before, slice(*ends))] for ends in pairwise([0, *places, None])]
 
 
 def _layer_norm(x: Tensor, normalized_shape: Sequence[Any], *rest: Any, **options: Any) -> Tensor:
@@ -90,10 +99,11 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor:
     return product.reshape([sizes[axis] for axis in axes]).permute([axes.index(axis) for axis in result])
 
 
-_FORMS: dict[Any, Callable[..., Tensor]] = {
+_FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.mT.__get__: lambda x: x.transpose(-2, -1),  # type: ignore[attr-defined]
     Tensor.flatten: _flatten,
     Tensor.unflatten: _unflatten,
+    Tensor.tensor_split: _tensor_split,
     F.conv2d: _conv2d,
     F.interpolate: _interpolate,
     F.layer_norm: _layer_norm,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from densevit.errors import UserError, first_line
-from densevit.inference.export.checking import TOLERANCE, Outputs, Shape, differences, probe_images
+from densevit.inference.export.checking import ExportError, Probes, Shape
 from densevit.inference.export.metadata import describe
 from densevit.inference.export.networks import Network
 from densevit.inference.export.proof import Proof, Score, score_table
@@ -19,10 +19,6 @@ from densevit.runtimes import sessions
 # The first is traced. The others differ from it in all that code may branch on: a batch of one, sides that
 # strides and windows divide, maps smaller than a window or a pooling grid, and a size in real use.
 FREE_SHAPES = ((2, 261, 327), (1, 448, 224), (3, 32, 70), (1, 512, 683))
-
-
-class ExportError(Exception):
-    """The network did not export, or its graph computes something else."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ def write_onnx(
 
 
 def _first_that_exports(network: Network, draft: Path, size: Sequence[int] | None) -> Exported:
-    height, width = size or network.usual_size
+    height, width = size or network.one_size or network.usual_size
     not_free = None
     if not size:
         try:
@@ -80,28 +76,26 @@ def _first_that_exports(network: Network, draft: Path, size: Sequence[int] | Non
 
 
 def _write(network: Network, draft: Path, shapes: Sequence[Shape]) -> Exported:
-    batches = [probe_images(shape, network.channels) for shape in shapes]
-    try:
-        with torch.no_grad():
-            expected = [{name: x.numpy() for name, x in network(images).items()} for images in batches]
-    except (UserError, RuntimeError) as error:
-        raise ExportError(first_line(error)[:300]) from error
-    model = _traced(network, batches, expected)
+    probes = Probes(network, shapes)
+    model = _traced(probes)
     model.metadata_props.update(describe(network))
     save(model, draft)
-    errors = {sessions.ONNX_RUNTIME: _check(sessions.ONNX_RUNTIME, draft, batches, expected)}
+    errors = {sessions.ONNX_RUNTIME: probes.check(sessions.ONNX_RUNTIME, draft)}
     if sessions.OPENVINO in sessions.installed(torch.device("cpu")):
         try:
-            errors[sessions.OPENVINO] = _check(sessions.OPENVINO, draft, batches, expected)
+            errors[sessions.OPENVINO] = probes.check(sessions.OPENVINO, draft)
         except ExportError as error:
             print(f"densevit will not run this file in OpenVINO: {error}.")
             model.metadata_props["fails_in"] = sessions.OPENVINO
             save(model, draft)
-    return Exported(draft, [*expected[0]], shapes, [*errors], max(errors.values()))
+    return Exported(
+        draft, [str(value.name) for value in model.graph.outputs], shapes, [*errors], max(errors.values())
+    )
 
 
-def _traced(network: Network, batches: Sequence[torch.Tensor], expected: Sequence[Outputs]) -> ir.Model:
+def _traced(probes: Probes) -> ir.Model:
     """An axis is free if it differs between the examples."""
+    batches, expected = zip(*(probes.example(shape, 0) for shape in probes.shapes), strict=True)
     shapes = dict(images=[images.shape for images in batches])
     shapes |= {name: [outputs[name].shape for outputs in expected] for name in expected[0]}
     batch, _, height, width = zip(*shapes["images"], strict=True)
@@ -114,22 +108,6 @@ def _traced(network: Network, batches: Sequence[torch.Tensor], expected: Sequenc
         for name, examples in shapes.items()
     }
     try:
-        return trace(network, batches[0], axes)
+        return trace(probes.network, batches[0], axes)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ExportError(f"the exporter failed ({first_line(error)[:200]})") from error
-
-
-def _check(runtime: str, path: Path, batches: Sequence[torch.Tensor], expected: Sequence[Outputs]) -> float:
-    try:
-        session = sessions.start(runtime, str(path))
-        results = [session(images.numpy()) for images in batches]
-    except Exception as error:  # the runtimes' errors share no base class
-        raise ExportError(f"{runtime} failed ({sessions.reason(error)})") from error
-    largest = 0.0
-    for images, found, wanted in zip(batches, results, expected, strict=True):
-        for name, difference in differences(found, wanted).items():
-            if not difference <= TOLERANCE:
-                height, width = images.shape[2:]
-                raise ExportError(f"at {height}x{width}, its output {name} differs from torch's")
-            largest = max(largest, difference)
-    return largest

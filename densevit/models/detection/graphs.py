@@ -53,7 +53,8 @@ def padded(images: Tensor, preprocessor: Any) -> tuple[Tensor, Tensor]:
     step = getattr(preprocessor, "pad_size_divisor", 1)
     below, right = ((side + step - 1) // step * step - side for side in (height, width))
     limits = torch.tensor([1.0, 0, 1, 0]) * width + torch.tensor([0.0, 1, 0, 1]) * height
-    return F.pad(images, (0, right, 0, below), value=getattr(preprocessor, "pad_value", 0)), limits
+    value = getattr(preprocessor, "pad_value", 0)
+    return F.pad(images, (0, right, 0, below), value=value) if step > 1 else images, limits
 
 
 def proposals(head: Any, maps: Sequence[Tensor], limits: Tensor, cfg: Any) -> Candidates:

@@ -13,6 +13,7 @@ from densevit.checkpoints.detr import convert_detr
 from densevit.checkpoints.filling import match_state, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
+from densevit.models.detection.graphs import padded
 from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.parts import build_part
@@ -95,7 +96,11 @@ class DETR(BaseDetector):
 
     def exported(self, images: Tensor) -> dict[str, Tensor]:
         """Corners are fractions of the image, so they hold for the original as for its resized copy."""
-        logits, boxes = self.heads(self.decode(images)[-1])
+        sizes = None
+        if getattr(self.data_preprocessor, "pad_size_divisor", 1) > 1:
+            images, limits = padded(images, self.data_preprocessor)
+            sizes = limits[None, :2].flip(1)
+        logits, boxes = self.heads(self.decode(images, sizes)[-1])
         found = detections(logits, boxes, images.new_ones(1, 2))
         return dict(zip(("boxes", "scores", "labels"), found, strict=True))
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.rfdetr import convert_rfdetr, stated_options
 from densevit.errors import UserError
+from densevit.models.detection.graphs import padded
 from densevit.models.detr.boxes import cxcywh_to_xyxy
 from densevit.models.detr.detector import Part
 from densevit.models.detr.loss import HungarianLoss
@@ -46,6 +47,7 @@ class RFDETR(BaseDetector):
     """
 
     class_argument, class_layer = "num_classes", "classes"
+    exports_one_size = True  # if the test pipeline stretches every image to one
 
     def __init__(
         self,
@@ -138,11 +140,14 @@ class RFDETR(BaseDetector):
                 bboxes=corners, scores=found["scores"][index], labels=found["labels"][index]
             )
             if "masks" in found:
-                logits = found["masks"][index]
-                covered = (STRIDE * logits.shape[1] / y_scale, STRIDE * logits.shape[2] / x_scale)
-                result.masks = _full_masks(logits, [*map(round, covered)], (round(height), round(width)))
+                result.masks = full_masks(found["masks"][index], sample.img_shape, (x_scale, y_scale))
             results.append(result)
         return self.add_pred_to_datasample(samples, results)
+
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        images, limits = padded(images, self.data_preprocessor)
+        found = self.detect(images, limits[:2].expand(images.shape[0], -1))
+        return {"mask_logits" if name == "masks" else name: x for name, x in found.items()}
 
     @staticmethod
     def make_room(options: dict[str, Any], objects: int) -> None:
@@ -194,8 +199,10 @@ def _mask_logits(masks: Masks, queries: Tensor | None = None) -> Tensor:
     return (embeddings @ pixels.flatten(2) + bias).unflatten(2, pixels.shape[2:])
 
 
-def _full_masks(logits: Tensor, covered: Sequence[int], size: tuple[int, int]) -> Tensor:
-    """Booleans of `size`, from logits that span `covered` pixels. A few at a time are held as numbers."""
+def full_masks(logits: Tensor, shape: Sequence[int], scale: Sequence[float]) -> Tensor:
+    """Booleans for an image that `scale` (x, y) resized to `shape`. A few at a time are held as numbers."""
+    size = [round(shape[axis] / scale[1 - axis]) for axis in (0, 1)]
+    covered = [round(STRIDE * logits.shape[1 + axis] / scale[1 - axis]) for axis in (0, 1)]
     masks = logits.new_zeros((len(logits), *size), dtype=torch.bool)
     height, width = map(min, size, covered)
     step = max((2**20 if logits.is_cpu else 2**26) // (covered[0] * covered[1]), 1)

@@ -14,7 +14,7 @@ class ExportedModel(BaseClassifier):
 
     def __init__(self, file: ExportedFile, config: Config, data_preprocessor: dict | None) -> None:
         super().__init__(class_counts(config)[0][2], 0.0, None, data_preprocessor)
-        self.graph = Graph(file, unused=["scores"])
+        self.graph = Graph(file)
 
     def head_logits(self, images: Tensor) -> list[Tensor]:
         return [self.graph(images, self.data_preprocessor)["logits"]]

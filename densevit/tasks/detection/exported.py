@@ -11,6 +11,7 @@ from torch import Tensor
 
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import class_counts
+from densevit.models.rfdetr.detector import full_masks
 from densevit.ops.paste_masks import paste_masks
 from densevit.runtimes.file import ExportedFile
 from densevit.runtimes.graph import Graph
@@ -54,4 +55,6 @@ class ExportedModel(BaseModel):
             found.masks = paste_masks(
                 outputs["masks"][kept], boxes, *sample.ori_shape[:2], self.mask_threshold
             )
+        if "mask_logits" in outputs:
+            found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, (x_scale, y_scale))
         return found
