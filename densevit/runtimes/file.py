@@ -23,6 +23,7 @@ class ExportedFile:
             raise UserError(f"There is no file at {source}. An export is given by its path on this machine.")
         model = self._read()
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.precision = self.metadata.get("precision", "fp32")
         self.outputs = [output.name for output in model.graph.output]
         if [value.name for value in model.graph.input] != ["images"]:
             raise UserError(f"{source} was not written by `densevit export`. Export a checkpoint with that.")

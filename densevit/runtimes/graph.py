@@ -13,6 +13,7 @@ from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.runtimes import sessions
 from densevit.runtimes.file import ExportedFile
+from densevit.runtimes.libraries import library
 
 
 def swaps_channels(preprocessor: nn.Module, images: Tensor) -> bool:
@@ -59,22 +60,24 @@ class Graph(nn.Module):
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         if (device, dtype) not in self._sessions:
             self.runtime = self._fastest(device)
-            if dtype and (dtype, self.runtime) != (torch.bfloat16, sessions.OPENVINO):
+            has_bf16 = self.runtime == sessions.OPENVINO and self.file.precision != "fp16"
+            if dtype and not (dtype == torch.bfloat16 and has_bf16):
                 raise UserError(
-                    f"{self.runtime} computes in the types that {self.file.path} states, and only OpenVINO "
-                    "has bf16. Drop --precision here, and give it to `densevit export`."
+                    f"{self.runtime} computes in the types that {self.file.path} states, so drop --precision. "
+                    "`densevit export` chooses them, and only OpenVINO has bf16, for fp32 and INT8 files."
                 )
             say(f"Running {self.file.path} in {self.runtime}{' at bf16' if dtype else ''}.")
             with self._explained():
                 graph = self.file.graph(self.unused)
-                session = sessions.start(self.runtime, graph, device.index or 0, bf16=bool(dtype))
+                graph, hint = (_in_bf16(graph), "dynamic") if dtype else (graph, "f32")
+                session = sessions.start(self.runtime, graph, device.index or 0, hint)
             self._sessions[device, dtype] = session
         return self._sessions[device, dtype]
 
     def _fastest(self, device: torch.device) -> str:
         unfit = [self.file.metadata.get("fails_in")]
         # TensorRT builds an engine for each new size, and gives float32 graphs TF32.
-        if not self.file.shape[2] or self.file.metadata.get("precision", "fp32") == "fp32":
+        if not self.file.shape[2] or self.file.precision == "fp32":
             unfit.append(sessions.TENSORRT)
         if fit := [name for name in sessions.installed(device) if name not in unfit]:
             return fit[0]
@@ -92,3 +95,12 @@ class Graph(nn.Module):
             raise UserError(
                 f"{self.runtime} could not run {self.file.path} ({reason}). Use the checkpoint instead."
             ) from error
+
+
+def _in_bf16(graph: bytes | str) -> bytes:
+    """OpenVINO's own bf16 would round boxes and sampling positions by several pixels."""
+    onnx, ir = library("onnx"), library("onnx_ir")
+    from densevit.runtimes.narrowing import narrowed
+
+    model = ir.from_proto(onnx.load_from_string(graph) if isinstance(graph, bytes) else onnx.load(graph))
+    return ir.to_proto(narrowed(model, ir.DataType.BFLOAT16)).SerializeToString()

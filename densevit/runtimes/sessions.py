@@ -24,10 +24,10 @@ def installed(device: torch.device) -> list[str]:
     return [name for name, provider in names.items() if provider in providers]
 
 
-def start(runtime: str, graph: bytes | str, gpu: int = 0, bf16: bool = False) -> Session:
-    """`graph` is a serialised model or its path. Only OpenVINO has `bf16`."""
+def start(runtime: str, graph: bytes | str, gpu: int = 0, hint: str = "f32") -> Session:
+    """`graph` is a serialised model or its path. `hint` is OpenVINO's type, or "dynamic" for the graph's."""
     if runtime == OPENVINO:
-        return _openvino(graph, bf16)
+        return _openvino(graph, hint)
     cuda = [("CUDAExecutionProvider", dict(device_id=gpu, use_tf32=0, cudnn_conv_algo_search="HEURISTIC"))]
     tensorrt = [("TensorrtExecutionProvider", dict(device_id=gpu)), *cuda]
     return _onnx_runtime(graph, {ONNX_RUNTIME: [], CUDA: cuda, TENSORRT: tensorrt}[runtime])
@@ -38,11 +38,11 @@ def reason(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2][-200:].rstrip(".")
 
 
-def _openvino(graph: bytes | str, bf16: bool) -> Session:
+def _openvino(graph: bytes | str, hint: str) -> Session:
     core = library("openvino").Core()
     model = core.read_model(graph)
     settings = dict(
-        INFERENCE_PRECISION_HINT="bf16" if bf16 else "f32",
+        INFERENCE_PRECISION_HINT=hint,
         DYNAMIC_QUANTIZATION_GROUP_SIZE=0,
         INFERENCE_NUM_THREADS=torch.get_num_threads(),
     )

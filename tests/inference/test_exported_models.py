@@ -11,10 +11,10 @@ from tiny_exports import KINDS, checkpoint, photo
 
 import densevit
 from densevit import Predictor, UserError
-from densevit.inference.export.fp16 import narrowed
 from densevit.inference.export.tracing import save
 from densevit.runtimes import sessions
 from densevit.runtimes.libraries import NO_TELEMETRY, library
+from densevit.runtimes.narrowing import narrowed
 
 # Some of those that onnx-tensorrt's docs/operators.md lists for TensorRT 10.
 TENSORRT_PARSES = """
@@ -139,7 +139,7 @@ def test_fp16_leaves_norms_softmax_and_boxes_wide(exported, kind, tmp_path):
     ).graph
     halves = {node.op_type for node in graph if node.outputs[0].dtype == ir.DataType.FLOAT16}
     assert {"Conv", "MatMul"} <= halves
-    assert halves.isdisjoint(["LayerNormalization", "Softmax", "Add", "Mul", "Exp", "Sigmoid", "RoiAlign"])
+    assert halves.isdisjoint(["LayerNormalization", "Softmax", "Exp", "Sigmoid", "RoiAlign"])
     found, wanted = (Predictor(file, device="cpu")(photo(97, 130)) for file in (tmp_path / "half.onnx", path))
     np.testing.assert_allclose(found.scores[:3], wanted.scores[:3], atol=0.01)
 
@@ -165,7 +165,18 @@ def test_a_file_that_loses_its_score_is_not_written(exported, tmp_path, monkeypa
                 weight.const_value = ir.tensor(0 * weight.const_value.numpy(), name=weight.name)
         return model
 
-    monkeypatch.setattr("densevit.inference.export.fp16.narrowed", spoiled)
+    monkeypatch.setattr("densevit.inference.export.proof.narrowed", spoiled)
     with pytest.raises(UserError, match=r"(?s)loses more than 0\.5 points.*checkpoint.*fp16"):
         densevit.export(exported("upernet")[0], out=tmp_path / "a.onnx", size=(56, 64), precision="fp16")
     assert not list(tmp_path.iterdir())
+
+
+def test_bf16_keeps_the_positions_of_a_wide_image(exported):
+    """Near x = 1000, bf16 has steps of 4."""
+    path, options = exported("retinanet")[1].path, {"test_pipeline.1.scale": (1500, 64)}
+    narrow, wide = (
+        Predictor(path, device="cpu", precision=name, cfg_options=options)(photo(64, 1500))
+        for name in ("bf16", "fp32")
+    )
+    distances = np.abs(narrow.boxes[:, None] - wide.boxes).max(2).min(1)
+    assert np.median(wide.boxes[:, 2]) > 256 and np.median(distances) < 0.5

@@ -7,6 +7,7 @@ from functools import partial
 from densevit.benchmark.speed.backbones import backbone, classifier
 from densevit.benchmark.speed.children import gpu_tests
 from densevit.benchmark.speed.coco_scoring import coco_scoring
+from densevit.benchmark.speed.exports import detr_bf16, detr_predictor, exported_upernet
 from densevit.benchmark.speed.kernel_calls import KERNELS
 from densevit.benchmark.speed.operators import detr_loss, kernel, sasa_layer
 from densevit.benchmark.speed.rfdetr import rfdetr_step
@@ -58,6 +59,12 @@ def _rows() -> Iterator[Row]:
         yield Row(f"{name}-train", partial(rfdetr_step, config, (4, 1)), 2, 1.5, synchronisations=1)
         predict = partial(rfdetr_step, config, (1, 1), training=False)
         yield Row(f"{name}-predict", predict, 2, 1.5, synchronisations=1)
+    for precision, least in dict(fp32=1.8, bf16=1.8, int8=3).items():
+        yield Row(f"export-upernet-{precision}", partial(exported_upernet, precision), cpu=least)
+    yield Row("export-detr", partial(detr_predictor, exported=True), cpu=2.2)
+    yield Row("export-detr-bf16", partial(detr_bf16, exported=True), cpu=1)
+    yield Row("predictor-detr", detr_predictor, 3, 2.2)
+    yield Row("predictor-detr-bf16", detr_bf16, cpu=1)
     yield Row("sasa", sasa_layer, 5, 2, dict(working_memory=0.2))
     yield Row("evaluation", coco_scoring, cpu=30)
     yield Row("loading", partial(loading, "mpvit_upernet_ade20k"), 1, 1)

@@ -16,10 +16,10 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
 from densevit.errors import UserError, first_line
-from densevit.inference.export.products import narrow_products
 from densevit.inference.export.tracing import silence
 from densevit.runtimes import sessions
 from densevit.runtimes.libraries import library
+from densevit.runtimes.narrowing import PRODUCTS, roundable
 
 PARTS = 8  # runs of layers, each of which is in INT8 or not
 PARTS_TRIED = (8, 7, 6, 4, 2)
@@ -29,7 +29,10 @@ RANKING_IMAGES = 4
 def forms(path: Path, images: Sequence[np.ndarray]) -> Iterator[tuple[str, ir.Model]]:
     """First all layers in INT8, and then fewer: those that disturb the outputs most go back to float32."""
     wide = onnx.load(path)
-    layers = [str(node.name) for node in narrow_products(ir.from_proto(wide).graph) if _suits(node)]
+    allowed = roundable(graph := ir.from_proto(wide).graph)
+    layers = [
+        str(node.name) for node in graph if node in allowed and node.op_type in PRODUCTS and _suits(node)
+    ]
     quantised = _signed(_calibrated(wide, layers, images))
     parts = [part.tolist() for part in np.array_split(layers, min(PARTS, len(layers)))]
     for count in dict.fromkeys(min(count, len(parts)) for count in PARTS_TRIED):

@@ -26,11 +26,12 @@ from densevit.console import table
 from densevit.engine.hardware.device import choose_device
 from densevit.engine.runner import Runner
 from densevit.errors import UserError
-from densevit.inference.export import fp16, int8
+from densevit.inference.export import int8
 from densevit.inference.export.tracing import save
 from densevit.models.build import building, scope_of
 from densevit.runtimes.file import ExportedFile
 from densevit.runtimes.graph import levels_of
+from densevit.runtimes.narrowing import narrowed
 from densevit.tasks import task_of
 from densevit.trained import TrainedModel
 from densevit.trained.exports import exported_model
@@ -87,7 +88,7 @@ class Proof:
             for file in filter(Path.is_file, draft.parent.iterdir()):
                 shutil.move(file, folder)
             wide = Path(folder, draft.name)
-            forms = int8.forms(wide, images) if images else [("fp16", fp16.narrowed(ir.load(wide)))]
+            forms = int8.forms(wide, images) if images else [("fp16", narrowed(ir.load(wide)))]
             for name, model in forms:
                 model.metadata_props["precision"] = self.precision
                 save(model, draft)

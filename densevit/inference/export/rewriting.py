@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from densevit.ops.pooling import adaptive_average
+
 
 class Rewriting(TorchFunctionMode):
     def __torch_function__(
@@ -40,6 +42,14 @@ def _tensor_split(x: Tensor, places: Any, dim: int = 0) -> Sequence[Tensor]:
         return x.tensor_split(places, dim)
     before = (slice(None),) * (dim % x.ndim)
     return [x[(*before, slice(*ends))] for ends in pairwise([0, *places, None])]
+
+
+def _power(base: Tensor, exponent: Any) -> Any:
+    """Attention's scale, from the width of a head, as the constant by which runtimes know attention."""
+    is_scale = (
+        base.ndim == 0 and base.dtype == torch.int64 and isinstance(exponent, float) and exponent == -0.5
+    )
+    return int(base) ** exponent if is_scale else base**exponent
 
 
 def _layer_norm(x: Tensor, normalized_shape: Sequence[Any], *rest: Any, **options: Any) -> Tensor:
@@ -104,6 +114,8 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.flatten: _flatten,
     Tensor.unflatten: _unflatten,
     Tensor.tensor_split: _tensor_split,
+    Tensor.__pow__: _power,
+    F.adaptive_avg_pool2d: adaptive_average,
     F.conv2d: _conv2d,
     F.interpolate: _interpolate,
     F.layer_norm: _layer_norm,
