@@ -1,6 +1,5 @@
 """The commands, links and snippets of the README and docs/. tests/cli/test_walk.py runs the commands."""
 
-import json
 import re
 import shutil
 import sys
@@ -13,10 +12,11 @@ from manual import PAGES, ROOT, anchors, blocks, command_lines, mentions, prose
 from mmengine.registry import DATASETS, DefaultScope
 from tiny_backbones import FAMILIES, TINY
 from tiny_classifiers import CLASSES, classifier_config, tiny_backbone, write_patterns
+from tiny_exports import checkpoint
 from tiny_runs import detr_config, segmentation_config
 from untrained import save_untrained
 
-from densevit import create_backbone
+from densevit import create_backbone, export
 from densevit.adapt.probing import build_on_meta
 from densevit.analysis.loading import split_model
 from densevit.benchmark.speed.catalogue import select
@@ -132,18 +132,7 @@ class StandIns:
         write_pairs("streets", bands([0, 7, 26]))
 
     def export(self):
-        """A graph with the input and outputs of an exported DETR, since exporting one takes long."""
-        parser, helper = pytest.importorskip("onnx.parser"), pytest.importorskip("onnx.helper")
-        model = parser.parse_model("""
-            <ir_version: 9, opset_import: ["" : 18]>
-            detr (float[B, 3, H, W] images) => (float[1, 1, 4] boxes, float[1, 1] scores, int64[1, 1] labels)
-            {
-                boxes = Constant<value = float[1, 1, 4] {0.0, 0.0, 0.5, 0.5}>()
-                scores = Constant<value = float[1, 1] {1.0}>()
-                labels = Constant<value = int64[1, 1] {0}>()
-            }""")
-        helper.set_model_props(model, {"classes": json.dumps(["cat"])})
-        (self.folder / "detr.onnx").write_bytes(model.SerializeToString())
+        export(checkpoint("detr", self.folder), out="detr.onnx")
         photo().save("photo.jpg")
 
 

@@ -63,8 +63,8 @@ class Graph(nn.Module):
             has_bf16 = self.runtime == sessions.OPENVINO and self.file.precision != "fp16"
             if dtype and not (dtype == torch.bfloat16 and has_bf16):
                 raise UserError(
-                    f"{self.runtime} computes in the types that {self.file.path} states, so drop --precision. "
-                    "`densevit export` chooses them, and only OpenVINO has bf16, for fp32 and INT8 files."
+                    f"{self.runtime} computes in the types that {self.file.path} states, and only OpenVINO "
+                    "has bf16, for fp32 and INT8 files. Drop --precision here."
                 )
             say(f"Running {self.file.path} in {self.runtime}{' at bf16' if dtype else ''}.")
             with self._explained():

@@ -1,12 +1,15 @@
 """An export as a MODEL gives its checkpoint's results, in each runtime."""
 
 import os
+import shutil
 from functools import cache
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from manual import ROOT, blocks
+from PIL import Image
 from tiny_exports import KINDS, checkpoint, photo
 
 import densevit
@@ -35,7 +38,7 @@ def exported(tmp_path_factory):
     @cache
     def export(kind):
         folder = tmp_path_factory.mktemp(kind)
-        weights = checkpoint(kind, folder)
+        weights = checkpoint(kind, folder, scores={"coco/score_threshold": 0.42})
         return weights, densevit.export(weights, out=folder / "model.onnx")
 
     return export
@@ -180,3 +183,16 @@ def test_bf16_keeps_the_positions_of_a_wide_image(exported):
     )
     distances = np.abs(narrow.boxes[:, None] - wide.boxes).max(2).min(1)
     assert np.median(wide.boxes[:, 2]) > 256 and np.median(distances) < 0.5
+
+
+def test_the_manuals_example_reproduces_predict(exported, tmp_path, monkeypatch):
+    weights, result = exported("detr")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(result.path, "detr.onnx")
+    Image.fromarray(photo(333, 501)).save("photo.jpg")
+    (code,) = blocks(ROOT / "docs" / "export.md", "python")
+    exec(code, found := {})
+    wanted, order = Predictor(weights, device="cpu")("photo.jpg"), np.argsort(-found["scores"])
+    np.testing.assert_allclose(found["scores"][order], wanted.scores, atol=1e-5)
+    np.testing.assert_allclose(found["boxes"][order], wanted.boxes, atol=0.01)
+    assert found["threshold"] == wanted.threshold == 0.42

@@ -12,6 +12,7 @@ from densevit.configure.writing import config_text
 from densevit.data.image_kind import ImageKind
 from densevit.errors import UserError
 from densevit.inference.export.networks import Network
+from densevit.tasks import task_of
 from densevit.trained import TrainedModel
 from densevit.trained.vetting import vetted_config
 
@@ -23,7 +24,7 @@ def describe(network: Network) -> dict[str, str]:
         values = dict(
             classes=trained.naming.classes,
             preprocessing=[step for step in steps if not type_name(step).startswith(("Load", "Pack"))],
-            threshold=trained.naming.threshold,
+            threshold=trained.naming.threshold if task_of(trained.config).name == "detection" else None,
             meta=_meta(trained),
         )
         entries |= {key: json.dumps(plain(value)) for key, value in values.items() if value is not None}
