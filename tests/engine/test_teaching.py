@@ -39,7 +39,7 @@ def tiny_teacher(monkeypatch):
     def create(name, pretrained, out_indices):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(7)
-            return DINOv2(dict(TINY["dinov2"], patch=4), out_indices, image_size=32)
+            return DINOv2(dict(TINY["dinov2"], patch=4), out_indices=out_indices, image_size=32)
 
     monkeypatch.setattr(teaching, "create_backbone", create)
     monkeypatch.setattr(DINOv2, "published", lambda self: Weights(""))
