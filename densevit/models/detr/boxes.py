@@ -20,15 +20,16 @@ def box_distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     The other axes broadcast. Every operation then runs along a long axis instead of one of length 2.
     """
     difference = (a - b).abs()
-    size_a, size_b, (apart, size_difference) = a[2:], b[2:], difference.chunk(2)
-    # Along each axis, two intervals span the longer one's length, or more if the shorter sticks out.
+    (_, size_a), (_, size_b), (apart, size_difference) = a.chunk(2), b.chunk(2), difference.chunk(2)
+    # Along each axis, two intervals span the longer one's length, and whatever of the shorter sticks out.
+    sticking_out = apart.sub(size_difference, alpha=0.5).relu()
     total = size_a + size_b
-    span = torch.maximum(size_difference / 2, apart).add(total, alpha=0.5)
+    span = sticking_out.add(total + size_difference, alpha=0.5)
     overlap = _area((total - span).relu())
-    # Only two boxes that both lack area reach these floors.
-    union = (_area(size_a) + _area(size_b) - overlap).clamp(min=1e-12)
+    # The tiny terms are for two boxes that both lack area.
+    union = _area(size_a) + (_area(size_b) + 1e-12) - overlap
     iou = overlap / union
-    return difference.sum(0), iou + union / _area(span).clamp(min=1e-12) - 1, iou
+    return difference.sum(0), iou.addcdiv(union, _area(span) + 1e-12) - 1, iou
 
 
 def _area(size: Tensor) -> Tensor:

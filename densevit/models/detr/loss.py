@@ -104,29 +104,28 @@ class HungarianLoss(nn.Module):
     ) -> tuple[Terms, Terms]:
         """For given matches, in fp32: each layer's class and box terms, and the last layer's errors."""
         _, batch, queries, _ = logits.shape
-        logits, labels = logits.float().flatten(1, 2), labels[matches.objects]
-        matched = images[matches.objects] * queries + matches.queries  # (layers, pairs), among all queries
+        logits, labels, share = logits.float().flatten(1, 2), labels.take(matches.objects), divisor.reciprocal()
+        matched = matches.queries.add(images.take(matches.objects), alpha=queries)  # among all of a layer's
         terms, iou = {}, None
         if boxes is not None:
             predicted = boxes.float().flatten(1, 2).permute(2, 0, 1).gather(2, matched.expand(4, -1, -1))
-            l1, giou, iou = box_distances(predicted, true_boxes.float().T[:, matches.objects].contiguous())
-            terms["loss_bbox"] = l1.sum(1) * (self.bbox_weight / divisor)
-            terms["loss_iou"] = (1 - giou).sum(1) * (self.giou_weight / divisor)
+            l1, giou, iou = box_distances(predicted, true_boxes.float()[matches.objects].permute(2, 0, 1))
+            terms["loss_bbox"] = l1.sum(1) * (share * self.bbox_weight)
+            terms["loss_iou"] = (1 - giou).sum(1) * (share * self.giou_weight)
         if self.class_loss == "softmax":
             loss_cls = self._cross_entropy(logits, matched, labels)
         else:
-            loss_cls = self._sigmoid_loss(logits, matched, labels, iou) * (self.class_weight / divisor)
-        return dict(loss_cls=loss_cls) | terms, self._errors(
-            logits[-1].detach(), matched[-1], labels[-1], batch
-        )
+            loss_cls = self._sigmoid_loss(logits, matched, labels, iou) * (share * self.class_weight)
+        errors = self._errors(logits.detach()[-1], matched[-1], labels[-1], batch)
+        return dict(loss_cls=loss_cls) | terms, errors
 
     def _cross_entropy(self, logits: Tensor, matched: Tensor, labels: Tensor) -> Tensor:
         """Each layer's weighted mean."""
         layers, queries, slots = logits.shape
-        classes = labels.new_full((layers, queries), slots - 1).scatter(1, matched, labels)
-        weights = logits.new_full((layers, queries), self.no_object_weight).scatter(1, matched, 1.0)
-        entropy = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none").view_as(weights)
-        return (entropy * weights).sum(1) * (self.class_weight / weights.sum(1).clamp(min=1e-12))
+        classes = labels.new_full((layers, queries), slots - 1).scatter_(1, matched, labels)
+        weights = logits.new_full((layers, queries), self.no_object_weight).scatter_(1, matched, 1.0)
+        weights *= -self.class_weight / weights[0].sum().clamp(min=1e-12)
+        return (logits.log_softmax(2).gather(2, classes[..., None]) * weights[..., None]).sum((1, 2))
 
     def _sigmoid_loss(self, logits: Tensor, matched: Tensor, labels: Tensor, iou: Tensor | None) -> Tensor:
         """Each layer's sum: as if every answer were no, and then the change for the matched ones."""
