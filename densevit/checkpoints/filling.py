@@ -14,6 +14,7 @@ from torch import nn
 
 from densevit.checkpoints.bands import spread_colours
 from densevit.checkpoints.normalisation import adopt_normalisation
+from densevit.checkpoints.queries import keep_queries
 from densevit.checkpoints.reading import Source, State, read_checkpoint, weights_in
 from densevit.console import say
 from densevit.errors import UserError
@@ -117,6 +118,7 @@ def load_start(model: nn.Module, source: Source, checkpoint: Checkpoint | None =
     checkpoint = checkpoint or read_checkpoint(source)
     adopt_normalisation(model, source, checkpoint)
     result = match_state(model, spread_colours(model, weights_in(checkpoint)))
+    result.given |= keep_queries(model, result.given)
     # Class layers, and no others, differ only in their number of outputs.
     class_layers = [
         key

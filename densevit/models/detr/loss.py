@@ -33,6 +33,7 @@ class HungarianLoss(nn.Module):
     """
 
     compiled_methods = ("terms",)
+    sizes_vary = True
     sizes_vary = True  # with the number of objects
 
     def __init__(
@@ -104,7 +105,11 @@ class HungarianLoss(nn.Module):
     ) -> tuple[Terms, Terms]:
         """For given matches, in fp32: each layer's class and box terms, and the last layer's errors."""
         _, batch, queries, _ = logits.shape
-        logits, labels, share = logits.float().flatten(1, 2), labels.take(matches.objects), divisor.reciprocal()
+        logits, labels, share = (
+            logits.float().flatten(1, 2),
+            labels.take(matches.objects),
+            divisor.reciprocal(),
+        )
         matched = matches.queries.add(images.take(matches.objects), alpha=queries)  # among all of a layer's
         terms, iou = {}, None
         if boxes is not None:

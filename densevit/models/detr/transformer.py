@@ -111,6 +111,8 @@ class DETRTransformer(nn.Module):
         auxiliary: Returns every decoder layer's output, for the auxiliary losses, and not only the last.
     """
 
+    query_tables = ("queries.weight",)
+
     def __init__(
         self,
         width: int = 256,

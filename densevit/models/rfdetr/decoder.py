@@ -56,6 +56,7 @@ class Decoder(nn.Module):
 
     # The choice of cells lies between the two, so that a trial can give compiled and eager code the same one.
     compiled_methods = ("propose", "refine")
+    query_tables = ("queries", "shifts")
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import pytest
 import torch
 from mmengine.runner.checkpoint import load_state_dict
 from tiny_detr import batch, mmdet_detr, randomise, tiny_detr
+from tiny_rfdetr import tiny_rfdetr
 
 from densevit.checkpoints.detr import COCO_ROWS
 from densevit.checkpoints.filling import load_model, load_start
@@ -99,6 +100,28 @@ def test_other_classes_renew_only_the_class_layer(tmp_path):
         load(model)
         new = [key for key, value in model.state_dict().items() if not value.equal(coco.state_dict()[key])]
         assert new == ["heads.classes.weight", "heads.classes.bias"]
+
+
+@pytest.mark.parametrize("count", [45, 20])
+@pytest.mark.parametrize(
+    "detector",
+    [
+        lambda n: tiny_detr(num_queries=n),
+        lambda n: mmdet_detr(num_queries=n),
+        lambda n: tiny_rfdetr(num_queries=n),
+    ],
+    ids=["ours", "mmdet", "rfdetr"],
+)
+def test_another_number_of_queries_keeps_the_trained_ones(tmp_path, detector, count):
+    trained, model = randomise(detector(30)).state_dict(), detector(count)
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    load_start(model, saved(tmp_path, trained))
+    for key, value in model.state_dict().items():
+        if value.shape == trained[key].shape:
+            assert value.equal(trained[key])
+        else:
+            assert value[..., :30, :].equal(trained[key][..., :count, :])
+            assert value[..., 30:, :].equal(before[key][..., 30:, :])
 
 
 @pytest.mark.parametrize(
