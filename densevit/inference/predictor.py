@@ -80,7 +80,7 @@ class Predictor:
         self._console = nullcontext if verbose else quiet
         if "model" not in given or not self.dataset.get("pipeline"):
             raise UserError("The config needs a model and a test_dataloader, whose pipeline prepares images.")
-        if given.model.get("type") in self.task.without_classes:
+        if not self.task.predicts_classes(given.model):
             raise UserError(f"A {given.model.type} predicts no classes. Use `densevit test` for this config.")
         with scope_of(given), warnings.catch_warnings(), self._console():
             warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training

@@ -73,7 +73,6 @@ class Task(ABC):
     scores: ClassVar[dict[str, str]]  # its headline scores' keys and titles; the first found picks best.pth
     points = 1  # what turns a score into a percentage
     dense = True  # the model reads the backbone's maps, and its pipelines give BGR, as the hosts' do
-    without_classes: tuple[str, ...] = ()  # the host's models that predict something else
     records = Records
     # Takes a function that predicts an image, the pixels, a window's side and the overlap.
     in_windows: Callable[[Callable[[np.ndarray], Any], np.ndarray, int, int], Result] | None = None
@@ -88,6 +87,10 @@ class Task(ABC):
     def trains_at_one_size(self, config: Config) -> bool:
         """Whether this config's training batches all have one shape, so that CUDA graphs can replay them."""
         return not self.varying_sizes(training=True)
+
+    def predicts_classes(self, model: dict[str, Any]) -> bool:
+        """False for the config of a host's model that predicts something else."""
+        return True
 
     def whole_batch_norm(self, config: Config) -> bool:
         """Whether the recipe normalises over its whole batch, so that a pass should hold all that fits."""

@@ -41,7 +41,6 @@ class DetectionTask(Task):
     recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05), detail=(20, 28))
     metric, points = "mAP", 100
     scores: ClassVar = {"bbox_mAP": "box AP", "segm_mAP": "mask AP"}
-    without_classes = ("RPN",)
     records = CocoResults
     find_data = staticmethod(use_objects)
     adapt_to_labels = staticmethod(adapt_detector)
@@ -60,6 +59,9 @@ class DetectionTask(Task):
         is_resized_again = any(part.get("batch_augments") for part in dicts_in(config.model))
         has_fixed_counts = getattr(model_class(config, config.model), "fixed_counts", False)
         return has_fixed_counts and len(sizes) == 1 and None not in sizes and not is_resized_again
+
+    def predicts_classes(self, model: dict[str, Any]) -> bool:
+        return not model.get("rpn_head") or bool(model.get("roi_head"))  # or else it stops at proposals
 
     def usual_size(self, config: Config) -> Size:
         return _final_size(test_set_of(config).get("pipeline")) or (800, 1216)

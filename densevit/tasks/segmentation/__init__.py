@@ -33,7 +33,6 @@ class SegmentationTask(Task):
     recipe = Recipe(20_000, 100, (4, 8, 16), adamw=(6e-5, 0.01), detail=(5, 24))
     metric = "mIoU"
     scores: ClassVar = {"mIoU": "mIoU"}
-    without_classes = ("DepthEstimator",)
     find_data = staticmethod(use_masks)
     extents = staticmethod(region_widths)
     set_tiles = staticmethod(slide)
@@ -45,6 +44,9 @@ class SegmentationTask(Task):
 
     def varying_sizes(self, training: bool) -> bool:
         return not training
+
+    def predicts_classes(self, model: dict[str, Any]) -> bool:
+        return not str(model.get("type")).endswith("DepthEstimator")
 
     def whole_batch_norm(self, config: Config) -> bool:
         return True

@@ -6,6 +6,7 @@ from tiny_detr import TRANSFORMER, batch, total
 
 from densevit.configure.loading import load_config
 from densevit.models.build import build_model
+from densevit.tasks.detection import TASK
 
 
 def count(parameters):
@@ -45,3 +46,8 @@ def test_each_config_gives_every_trainable_parameter_a_gradient_and_predicts(nam
     total(model(*batch(), mode="loss")).backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
     assert [len(sample.pred_instances) for sample in model.eval()(*batch(), mode="predict")] == [30, 30]
+
+
+def test_a_model_that_stops_at_proposals_predicts_no_classes():
+    names = ("mmdet::rpn/rpn_r50_fpn_1x_coco.py", "mpvit_maskrcnn_coco", "dino_r50_coco")
+    assert [TASK.predicts_classes(load_config(name).model) for name in names] == [False, True, True]
