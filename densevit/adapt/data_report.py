@@ -83,7 +83,7 @@ def report_data(config: Config, folder: Path) -> DataSummary:
         listed.write_text("".join(everything), encoding="utf-8")
         write_json(folder / "summary.json", summary)
         if picture:
-            picture.save(sheet)
+            picture.save(sheet, compress_level=1)  # photos shrink little further, for much more time
     except OSError as error:
         raise UserError(
             f"Could not write in {folder}: {error.strerror}. Choose another with --out."

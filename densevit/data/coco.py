@@ -71,10 +71,12 @@ class CocoDataset(CheckedDataset):
                 file.findings.note("Images are left out by filter_cfg.", image.file)
                 continue
             survey.empty += not counts
-            survey.amounts.update(counts)
-            survey.images.update(counts.keys())
-            survey.boxed += sum(count for name, count in image.boxed.items() if name in labels)
-            survey.encoded += sum(count for name, count in image.encoded.items() if name in labels)
+            for label, count in counts.items():
+                survey.amounts[label] += count
+                survey.images[label] += 1
+            if image.boxed or image.encoded:
+                survey.boxed += sum(count for name, count in image.boxed.items() if name in labels)
+                survey.encoded += sum(count for name, count in image.encoded.items() if name in labels)
             survey.most_objects = max(survey.most_objects, total := sum(counts.values()))
             survey.most_mask_pixels = max(survey.most_mask_pixels, total * width * height)
             survey.samples.append(

@@ -2,7 +2,7 @@
 
 import marshal
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,6 +95,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _id(value: Any) -> int | str:
     """One spelling of 7, 7.0 and "7"."""
+    if type(value) is int:
+        return value
     if isinstance(value, str):
         return int(value) if value.isdecimal() and str(int(value)) == value else value
     return int(value) if value == int(value) else str(value)
@@ -163,6 +165,14 @@ def _without_doubles(objects: list[tuple[str, dict[str, Any]]], findings: Findin
     return list(unique.values())
 
 
+def _counted(names: list[str]) -> dict[str, int]:
+    """For the few objects of an image, making a Counter takes longer than counting."""
+    counts = dict.fromkeys(names, 0)
+    for name in names:
+        counts[name] += 1
+    return counts
+
+
 def clean(content: dict[str, Any], findings: Findings) -> tuple:
     """The one pass over the objects of every format. Gives the fields of a CocoFile, as plain data."""
     names, parents = _categories(content, findings)
@@ -176,7 +186,7 @@ def clean(content: dict[str, Any], findings: Findings) -> tuple:
         annotations = [dict(each, iscrowd=0) if isinstance(each, dict) else each for each in annotations]
     is_official = "cocodataset.org" in str(content.get("info")) and len(names) == 80  # scored as it stands
     for position, annotation in enumerate(annotations):
-        name = f"number {position + 1}"
+        name = ""
         try:
             key = position + 1 if annotation.get("id") is None else _id(annotation["id"])
             name, image, category = f"id {key}", _id(annotation["image_id"]), _id(annotation["category_id"])
@@ -194,6 +204,7 @@ def clean(content: dict[str, Any], findings: Findings) -> tuple:
                 images[image] = file, width, height
             found = clean_object(annotation, (width, height) if width else _UNKNOWN_SIZE, name, findings)
         except MALFORMED as error:
+            name = name or f"number {position + 1}"
             findings.fault("Annotations are malformed. Mend or remove them.", f"{name}: {reason(error)}")
             continue
         if not found:
@@ -203,14 +214,15 @@ def clean(content: dict[str, Any], findings: Findings) -> tuple:
             x, y, w, h = found["bbox"]
             found["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
             boxed.add(id(found["segmentation"]))
-        objects[image].append((names[category], dict(found, id=key)))
+        found["id"] = key
+        objects[image].append((names[category], found))
     _check_units(images, objects, findings)
     rows = []
     for key, entry in images.items():
         own = objects.get(key, []) if is_official else _without_doubles(objects.get(key, []), findings)
         plain = [name for name, o in own if id(o["segmentation"]) in boxed]
         encoded = [name for name, o in own if isinstance(o["segmentation"], dict) and not o["iscrowd"]]
-        counts = (dict(Counter(kind)) for kind in ([name for name, _ in own], plain, encoded))
+        counts = (_counted(kind) for kind in ([name for name, _ in own], plain, encoded))
         rows.append((key, *entry, *counts, marshal.dumps(own)))
     # Of two categories with one name, the later is the class: Roboflow lists a parent first.
     return {name: key for key, name in names.items()}, parents, rows, findings.faults, findings.notes

@@ -1,6 +1,6 @@
 """Cleans one COCO annotation. A sound one keeps every number exactly as the file has it."""
 
-from math import isfinite, radians
+from math import hypot, isfinite, radians
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,14 @@ def _numbers(values: Any) -> list[float]:
 
 
 def _polygons(parts: list[Any], size: Size, name: str, findings: Findings) -> list[list[float]]:
-    if not isinstance(parts[0], list) or all(len(part) == 2 for part in parts):
+    if not isinstance(parts[0], list) or (len(parts[0]) == 2 and all(len(part) == 2 for part in parts)):
         parts = [parts]  # one polygon, written without the outer list
     polygons = [part for part in map(_numbers, parts) if len(part) >= 6]
+    farthest = 10 * max(size)
     for polygon in polygons:
         if len(polygon) % 2:
             raise ValueError("a polygon has an odd count of coordinates")
-        if max(max(polygon), -min(polygon)) > 10 * max(size):
+        if hypot(*polygon) > farthest and max(map(abs, polygon)) > farthest:  # the first is quicker
             raise ValueError("a polygon lies far outside its image")
     if 0 < len(polygons) < len(parts):
         findings.note("Parts of masks have under three points and are left out.", name)
@@ -90,6 +91,8 @@ def _turned_box(x: float, y: float, width: float, height: float, degrees: float)
 
 
 def _is_crowd(annotation: dict[str, Any], name: str, findings: Findings) -> bool:
+    if not (annotation.get("iscrowd") or "ignore" in annotation):
+        return False
     if as_flag(annotation.get("ignore")):
         return True
     if not as_flag(annotation.get("iscrowd")):
@@ -131,7 +134,13 @@ def clean_object(
     if width * height == 0 or x >= size[0] or y >= size[1] or x + width <= 0 or y + height <= 0:
         findings.note("Objects are empty or lie outside their image, and are left out.", name)
         return None
-    if mask and isinstance(mask, list) and min(width, height) > 2 and max(map(max, mask)) <= 1:
+    if (
+        mask
+        and isinstance(mask, list)
+        and mask[0][0] <= 1
+        and min(width, height) > 2
+        and max(map(max, mask)) <= 1
+    ):
         raise ValueError("its polygon is in 0-1 units, not pixels")
     area = float(annotation.get("area") or 0)
     if not area > 0:

@@ -19,7 +19,7 @@ _COPY = 6  # grey levels by which saving a picture again changes its thumbnail
 _MOST_LEVELS = 14
 _NEIGHBOURS = 8
 _CHUNK = 4096
-_LUMA = (0.299, 0.587, 0.114)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # The blocks of a 4x4 grid that turning and mirroring exchange: corners, edges and centre.
 _ORBITS = ([0, 3, 12, 15], [1, 2, 4, 7, 8, 11, 13, 14], [5, 6, 9, 10])
 _CHANGE = (
@@ -146,10 +146,15 @@ def _are_equal(*looks: tuple[int, bytes] | UserError) -> bool:
     if len(pictures) < 2:
         return False
     side = min(map(len, pictures))
-    one, other = (
-        cv2.resize(each, (side, side), interpolation=cv2.INTER_AREA).transpose(2, 0, 1).astype(np.float32)
-        for each in pictures
-    )
-    # JPEG keeps brightness far better than colour.
-    changes = (one - turned for turned in _turns(other))
-    return any(abs(each).mean() <= 3 and abs(np.tensordot(_LUMA, each, 1)).max() <= 10 for each in changes)
+    one, other = (cv2.resize(each, (side, side), interpolation=cv2.INTER_AREA) for each in pictures)
+    for turned in _turns(other.transpose(2, 0, 1)):
+        turned = turned.transpose(1, 2, 0)
+        # JPEG keeps brightness far better than colour. Most pairs already differ on a coarse grid.
+        for step in (4, 1):
+            change = np.subtract(one[::step, ::step], turned[::step, ::step], dtype=np.float32)
+            if abs(change @ _LUMA).max() > 10:
+                break
+        else:
+            if abs(change).mean() <= 3:
+                return True
+    return False
