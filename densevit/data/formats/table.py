@@ -1,6 +1,5 @@
 """CSV files with a row for each box, as TensorFlow's tutorials, keras-retinanet and makesense.ai have."""
 
-import csv
 import re
 from collections.abc import Iterable
 
@@ -18,7 +17,8 @@ _FORMS = dict(
     centre=("xcent(er|re)|cent(er|re)x|xc|cx", "ycent(er|re)|cent(er|re)y|yc|cy", _WIDTH, _HEIGHT),
 )
 _BARE_TITLES = ["filename", "xmin", "ymin", "xmax", "ymax", "class"]
-_BARE_ROW = re.compile(r'[^,]+\.[A-Za-z]{3,4}"?(, *-?[\d.]*){4},[^,]*')
+_IMAGE_FIRST = re.compile(r'(?i)[^,;\t]+\.(jpe?g|png|bmp|tiff?|webp)"?([,;\t])')
+_BARE_ROW = re.compile(rf'{_IMAGE_FIRST.pattern}( *"?-?\d+\.?\d*"?\2){{4}}[^\n]+')
 
 
 def _titled(titles: Iterable[str], form: str) -> str | None:
@@ -41,19 +41,23 @@ def _is_header(line: str) -> bool:
     return bool(_columns(re.split("[,;\t]", line.lower())))
 
 
+def _with_header(lines: list[str]) -> list[str]:
+    """keras-retinanet's tables have none."""
+    head = [line[:4096] for line in lines[:20]]
+    if any(map(_is_header, head)) or not (bare := next(filter(None, map(_BARE_ROW.match, head)), None)):
+        return lines
+    start = next(number for number, line in enumerate(head) if _IMAGE_FIRST.match(line))
+    return [bare[2].join(_BARE_TITLES), *lines[start:]]
+
+
 def is_box_table(head: str) -> bool:
     """From a file's start. A table with scores holds predictions."""
-    lines = [line[:4096].strip() for line in head.lstrip().splitlines()[:20]] or [""]
-    header = next(filter(_is_header, lines), "")
-    return not re.search("(?i)score|conf", header) if header else bool(_BARE_ROW.fullmatch(lines[0]))
+    lines = _with_header(head.strip().splitlines())[:20]
+    return any(_is_header(line[:4096]) and not re.search("(?i)score|conf", line) for line in lines)
 
 
 def _rows(path: str) -> tuple[str, dict[str, str], list[dict[str, str]]]:
-    lines = [line for line in read_lines(path) if line]
-    if lines and _BARE_ROW.fullmatch(lines[0]):
-        titles, rows = _BARE_TITLES, [dict(zip(_BARE_TITLES, row, strict=True)) for row in csv.reader(lines)]
-    else:
-        titles, rows = read_table(lines, _is_header)
+    titles, rows = read_table(_with_header([line for line in read_lines(path) if line]), _is_header)
     if not (columns := _columns(titles)):
         raise ValueError("no row names the columns filename, xmin, ymin, xmax and ymax")
     if rows and TOTAL.fullmatch(next(filter(None, rows[-1].values()), "")):
