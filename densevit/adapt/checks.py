@@ -22,6 +22,8 @@ from densevit.models.build import scope_of
 from densevit.tasks import task_of
 from densevit.tasks.base import Split
 
+_MANY = 10  # images; fewer may all be of a rare class by chance
+
 
 def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> list[str]:
     """Raises `UserError` for faults, and returns the notes that the run's log should carry."""
@@ -124,6 +126,13 @@ def _compare(first: Split, other: Split, findings: Findings) -> None:
             "scores would be for the wrong ones. Give both the same metainfo."
         )
     if first.name == "train" != other.name:
+        learnt, scored = (set(+split.survey.amounts) for split in (first, other))
+        if learnt and scored and learnt.isdisjoint(scored) and len(other.survey.samples) >= _MANY:
+            findings.fault(
+                f"No class of the {other.name} split occurs in training, so its scores would mean nothing. "
+                "Name each class alike in all the label files.",
+                *(repr(other.dataset.classes[label]) for label in sorted(scored)),
+            )
         trained = {sample["img_path"] for sample in first.survey.samples}
         if both := [sample["img_path"] for sample in other.survey.samples if sample["img_path"] in trained]:
             findings.note(f"Images are in both train and {other.name}, which flatters the scores.", *both)

@@ -199,6 +199,7 @@ TENSORFLOW = "filename,width,height,class,xmin,ymin,xmax,ymax", "{seed}.png,80,6
     [
         TENSORFLOW,
         ("", "/far/images/{seed}.png,{x},{y},{r},{b},{name}"),
+        ("Our boxes", '"{seed}.png";"{x}";"{y}";"{r}";"{b}";"{name}";'),
         ("label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name", "{name},{x},{y},{w},{h},{seed}.png"),
         ("image_id,class_id,class_name,x_center,y_center,w,h", "{seed},{x},{name},{cx},{cy},{w},{h}"),
         ("Our boxes;;\n\nImage;Label;X1;X2;Y1;Y2;", "{seed}.png;{name};{x},0;{r},0;{y},0;{b},0;"),
@@ -260,6 +261,15 @@ def test_regions_that_often_lack_their_attribute_are_asked_about(root):
     written(root, via, True)
     write((root / "project.json").read_text().replace('"blue"', '""'), root / "project.json")
     assert [config.metainfo.classes for config in asked(DETECTOR, root)[1]] == [["red"], ["yes"], ["object"]]
+
+
+def test_splits_that_share_no_class_are_refused(root):
+    for seed in range(20):
+        split = ("train", "valid")[seed % 2]
+        save(scene(seed)[0], root / f"{split}/{seed}.png")
+        write(f"{seed % 2} .5 .5 .2 .2", root / f"{split}/{seed}.txt")
+    with pytest.raises(SystemExit, match="No class of the val split occurs in training"):
+        init(DETECTOR, root)
 
 
 def test_cvats_tracks_and_layers(root):

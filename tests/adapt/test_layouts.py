@@ -10,7 +10,8 @@ from labelled import init, save
 from sources import SEGMENTOR, asked, label_maps, scene, stems, write, write_scenes
 
 import densevit
-from densevit.data.sources.patterns import Pattern, literal
+from densevit.data.discovery.links import find_links
+from densevit.data.sources.patterns import Pattern, files_in, literal
 
 
 @pytest.fixture
@@ -62,6 +63,20 @@ def test_two_kinds_of_image_for_one_label_are_asked_about(root):
         write_scenes(root, range(6), f"images/{{}}_{kind}.png")
     patterns = {config.source.images for config in asked(SEGMENTOR, root)[1]}
     assert patterns == {"images/{id}_before.*", "images/{id}_after.*"}
+
+
+def test_a_tile_never_takes_the_mask_of_another_scene(root):
+    for seed in range(6):
+        write_scenes(
+            root,
+            [seed],
+            f"images/{seed // 3}.jpg_tile{seed % 3}.png",
+            f"masks/{seed // 3}.png_tile{seed % 3}.png",
+        )
+    pairs = [pair for link in find_links(str(root), files_in(str(root))) for pair in link.pairs]
+    assert pairs and all(
+        image.replace("images", "masks").replace("jpg", "png") == mask for image, mask in pairs
+    )
 
 
 def test_a_figure_beside_the_data_is_no_sample(root):

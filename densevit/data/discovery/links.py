@@ -203,8 +203,10 @@ def _learn_affixes(series: Series, stems: Stems, text: str) -> list[Affixes]:
 
 
 def _differ_in_numbers(affixes: Affixes) -> bool:
-    shapes = [re.sub(r"\d+", "0", affix) for affix in affixes]
-    return any(shapes[n] == shapes[n + 2] and affixes[n] != affixes[n + 2] for n in (0, 1))
+    """The name of a tile may hold the suffix of the file that it was cut from."""
+    shapes = [re.sub(r"(?i)\d+|jpe?g|png|tiff?|bmp", "0", affix) for affix in affixes]
+    numbers = [re.findall(r"\d+", affix) for affix in affixes]
+    return any(shapes[n] == shapes[n + 2] and numbers[n] != numbers[n + 2] for n in (0, 1))
 
 
 def _links(root: str, series: Series, folder: str, stems: Stems, affixes: Affixes) -> Iterator[Link]:
