@@ -119,7 +119,9 @@ class Overlay:
         placed: list[tuple[np.ndarray, str, Colour]] = []
         objects, shown = zoom * np.reshape([box for box, _ in self.frames], (-1, 4)), set()
         hidden = np.zeros(len(objects))
-        for number, (name, tail, x, y, colour, centred) in enumerate(self.tags):
+        firsts = {tag.name: tag for tag in reversed(self.tags)}
+        tags = sorted(self.tags, key=lambda tag: tag is not firsts[tag.name])
+        for number, (name, tail, x, y, colour, centred) in enumerate(tags):
             if name in shown and number >= _MOST_TAGS:
                 continue
             text = caption(name, width=48) + tail

@@ -47,10 +47,10 @@ def _area(rings: Sequence[np.ndarray]) -> float:
 
 
 def _simplified(rings: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """No corner moves by more than about half the thickness of the part, or of the hole."""
+    """An outline moves by no more than about a sixth of the thickness of its part, or of its hole."""
 
-    def half_thickness(some: Sequence[np.ndarray]) -> float:
-        return _area(some) / sum(cv2.arcLength(ring, closed=True) for ring in some)
+    def tolerance(some: Sequence[np.ndarray]) -> float:
+        return min(TOLERANCE, _area(some) / sum(cv2.arcLength(ring, closed=True) for ring in some) / 3)
 
-    most = min(TOLERANCE, half_thickness(rings))
-    return [cv2.approxPolyDP(ring, min(most, half_thickness([ring])), closed=True)[:, 0] for ring in rings]
+    most = tolerance(rings)
+    return [cv2.approxPolyDP(ring, min(most, tolerance([ring])), closed=True)[:, 0] for ring in rings]
