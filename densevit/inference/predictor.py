@@ -239,7 +239,10 @@ class Predictor:
         shape = pixels.shape[:2]
         if self.dataset["pipeline"][0].get("to_float32"):
             pixels = pixels.astype(np.float32)
-        return self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
+        try:
+            return self._pipeline(dict(img=pixels, img_shape=shape, ori_shape=shape, img_path="", img_id=0))
+        except TypeError as error:  # the hosts' steps check their options only now
+            raise UserError(f"The config's test pipeline fails: {error}. Check its options.") from error
 
     def _checked_overlap(self, window: int | None, overlap: int | None) -> int:
         if window is None:

@@ -34,6 +34,7 @@ class Tag(NamedTuple):
     y: float
     colour: Colour
     centred: bool = False
+    drop: float = 0  # how far down its object reaches
 
 
 class Overlay:
@@ -93,7 +94,7 @@ class Overlay:
         """A name that is already shown is written again only where it hides little. `tail` follows it."""
         self.frames.append((box, colour))
         if name:
-            self.tags.append(Tag(name, tail, box[0], box[1], colour))
+            self.tags.append(Tag(name, tail, box[0], box[1], colour, drop=box[3] - box[1]))
 
     def write(self, text: str, x: float, y: float, colour: Colour) -> None:
         self.tags.append(Tag(text, "", x, y, colour))
@@ -115,19 +116,20 @@ class Overlay:
         return picture
 
     def _placed(self, picture: tuple[int, int], zoom: int, size: int) -> list[tuple[np.ndarray, str, Colour]]:
-        """Each tag's box: inside the picture, and a line higher or lower where it hides less there."""
+        """Each tag's box: inside the picture, and moved by a line or below its object if that hides less."""
         placed: list[tuple[np.ndarray, str, Colour]] = []
         objects, shown = zoom * np.reshape([box for box, _ in self.frames], (-1, 4)), set()
         hidden = np.zeros(len(objects))
         firsts = {tag.name: tag for tag in reversed(self.tags)}
         tags = sorted(self.tags, key=lambda tag: tag is not firsts[tag.name])
-        for number, (name, tail, x, y, colour, centred) in enumerate(tags):
+        for number, (name, tail, x, y, colour, centred, drop) in enumerate(tags):
             if name in shown and number >= _MOST_TAGS:
                 continue
             text = caption(name, width=48) + tail
             extent = np.array([_font(size).getlength(text), size]) + 2 * (size // 4)
             corner = np.multiply((x, y), zoom) - extent * ((0.5, 0.5) if centred else (0, 1))
-            shifted = corner + np.outer([0, 1, -1], [0, extent[1] + 1])
+            line = extent[1] + 1
+            shifted = corner + np.outer([0, line, line + drop * zoom, -line], [0, 1])
             starts = np.maximum(np.minimum(shifted, picture - extent), 0)
             boxes = np.hstack([starts, starts + extent])
             on_tags = _covered(boxes, np.reshape([box for box, _, _ in placed[-_MOST_TAGS:]], (-1, 4))).sum(1)

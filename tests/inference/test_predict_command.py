@@ -123,6 +123,13 @@ def test_mistakes_are_named(weights, tmp_path, words, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_option_that_fails_only_on_an_image_is_named(weights, tmp_path):
+    config = load_config("demo")
+    config.test_dataloader.dataset.pipeline.insert(1, dict(type="Resize", scale=[9, 9], keep_ratio=True))
+    with pytest.raises(UserError, match=r"test pipeline fails.*tuple"):
+        densevit.Predictor(config, weights, "cpu")(scene(tmp_path / "a.jpg"))
+
+
 def test_windows_are_predicted_as_images_of_their_own(weights, tmp_path):
     path = scene(tmp_path / "wide.png", size=(192, 96))
     predict("demo", weights, path, "--window", 96, "--overlap", 0, out=tmp_path / "out")
