@@ -1,16 +1,20 @@
 """A tiny checkpoint of each kind of model that exports, on generated data."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from PIL import Image
 from tiny_classifiers import classifier_config, tiny_backbone, write_patterns
 from tiny_detectors import tiny_config
 from tiny_detr import randomise
+from tiny_light import options
 from tiny_rfdetr import BACKBONE, MODEL
 from tiny_runs import detr_config, mask_rcnn_config, segmentation_config
 
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.configure.loading import load_config
+from densevit.configure.parts import class_counts
 from densevit.configure.writing import config_text
 from densevit.models.build import build_model
 
@@ -38,6 +42,15 @@ def rfdetr(folder):
     return config
 
 
+def light(task, data, folder):
+    """The model of `densevit train` for a task, on the data of another tiny config."""
+    config = load_config(data(folder))
+    config.model = load_config(task, options(task)).model
+    for part, key, _ in class_counts(config):
+        part[key] = len(config.test_dataloader.dataset.metainfo.classes)
+    return config
+
+
 def classifier(folder):
     data = write_patterns(folder / "data", train=2, val=2)
     return classifier_config(folder / "tiny.py", data, tiny_backbone("vit"))
@@ -49,13 +62,15 @@ KINDS = dict(
     mask_rcnn=mask_rcnn,
     retinanet=retinanet,
     rfdetr=rfdetr,
+    light_segmentor=partial(light, "segmentation", segmentation_config),
+    light_detector=partial(light, "detection", mask_rcnn_config),
     classifier=classifier,
 )
 
 
-def checkpoint(kind, folder, options=None, **meta):
+def checkpoint(kind, folder, changes=None, **meta):
     """Random weights, in a file that says what model it is."""
-    config = load_config(KINDS[kind](folder), options)
+    config = load_config(KINDS[kind](folder), changes)
     torch.manual_seed(0)
     model = randomise(build_model(config))
     for name, weight in model.state_dict().items():

@@ -26,6 +26,7 @@ from densevit.errors import UserError, unknown_name
 from densevit.models.backbones import catalogue, create_backbone
 from densevit.models.build import build_model, building
 from densevit.models.classification.timm_classifier import import_timm
+from densevit.runtimes.file import is_export
 from densevit.tasks.classification.class_data import find_class_folders
 from densevit.trained import ModelFile, load_trained, open_model
 
@@ -82,6 +83,8 @@ def _configured(file: ModelFile, config: Config) -> tuple[Any, Any]:
     for part in ("dataloader", "evaluator"):
         config[f"test_{part}"] = config.get(f"test_{part}") or config.get(f"val_{part}")
     require_parts(config, "test_dataloader")
+    if is_export(file):
+        raise UserError(f"{file} is an export, whose layers cannot be studied. Give its checkpoint.")
     trained = load_trained(config, file)
     for loader in ("train_dataloader", "test_dataloader"):  # the file may read its images in another way
         config[loader] = trained.config.get(loader)

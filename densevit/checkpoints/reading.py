@@ -184,6 +184,8 @@ def _fault(start: bytes) -> str:
         return "is a web page, not weights: a download saved an error page. Delete it and download it again."
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not weights. Run `git lfs pull`."
+    if start[2:11] == b"\x12\x07pytorch":
+        return "is an ONNX file. Only predict, test and Predictor take one, if its name ends in .onnx."
     if not start or start.startswith((b"PK", b"\x80")) or start[8:9] == b"{":
         return "is cut off or damaged. Delete it, then download or copy it again."
     return "is neither a torch checkpoint nor a safetensors file."

@@ -14,10 +14,12 @@ from tiny_exports import KINDS, checkpoint, photo
 
 import densevit
 from densevit import Predictor, UserError
+from densevit.configure.loading import load_config
 from densevit.inference.export.tracing import save
 from densevit.runtimes import sessions
 from densevit.runtimes.libraries import NO_TELEMETRY, library
 from densevit.runtimes.narrowing import narrowed
+from densevit.tasks.detection import TASK
 
 # Some of those that onnx-tensorrt's docs/operators.md lists for TensorRT 10.
 TENSORRT_PARSES = """
@@ -81,7 +83,7 @@ def test_a_graph_has_fixed_counts_and_only_what_tensorrt_lists(exported, kind):
         assert node.attributes.get_string("mode") != "cubic"
         if node.op_type == "TopK":
             assert ir.convenience.get_const_tensor(node.inputs[1]).numpy() < 3840
-    for output in graph.outputs if kind != "upernet" else ():
+    for output in graph.outputs if "boxes" in [value.name for value in graph.outputs] else ():
         assert output.shape[0].value == "batch" and all(type(size) is int for size in output.shape[1:])
 
 
@@ -196,3 +198,14 @@ def test_the_manuals_example_reproduces_predict(exported, tmp_path, monkeypatch)
     np.testing.assert_allclose(found["scores"][order], wanted.scores, atol=1e-5)
     np.testing.assert_allclose(found["boxes"][order], wanted.boxes, atol=0.01)
     assert found["threshold"] == wanted.threshold == 0.42
+
+
+def test_an_export_takes_tiles_as_its_checkpoint_does(exported):
+    weights, result = exported("light_detector")
+    config = load_config(weights.with_name("tiny.py"))
+    config.model = Predictor(weights).config.model
+    config.test_dataloader.dataset.pipeline[1]["scale"] = (128, 128)
+    TASK.set_tiles(config, (64, 64))
+    found, wanted = (Predictor(config, file, "cpu")(photo(64, 128))[:10] for file in (result.path, weights))
+    np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
+    np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.02)

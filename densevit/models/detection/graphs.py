@@ -40,11 +40,12 @@ class Candidates(NamedTuple):
         kept = nms_mask(self.boxes, torch.where(valid, self.labels, -1), cfg["nms"]["iou_threshold"])
         return self._replace(scores=torch.where(kept, self.scores, EMPTY))
 
-    def outputs(self, limits: Tensor) -> dict[str, Tensor]:
+    def outputs(self, limits: Tensor, masks: Tensor | None = None) -> dict[str, Tensor]:
         """An empty slot is all zeros."""
         filled = self.scores > 0
         boxes = self.boxes / limits * filled[..., None]
-        return dict(boxes=boxes, scores=self.scores.relu(), labels=self.labels * filled)
+        found = dict(boxes=boxes, scores=self.scores.relu(), labels=self.labels * filled)
+        return found if masks is None else found | dict(masks=masks * filled[..., None, None])
 
 
 def padded(images: Tensor, preprocessor: Any) -> tuple[Tensor, Tensor]:

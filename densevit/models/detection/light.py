@@ -13,6 +13,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
 
+from densevit.models.detection.graphs import Candidates, padded
 from densevit.models.detection.light_heads import BoxMaskHead, CellHead, Cells
 from densevit.models.detection.light_loss import Assignment, CellLoss, masks_in_boxes
 from densevit.models.detection.sampling import gather_boxes
@@ -88,7 +89,7 @@ class LightDetector(Light, BaseDetector):
         entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((2, 3))
         return MASK_WEIGHT * (entropy * (shares > 0)).sum() / (shares > 0).sum().clamp(min=1)
 
-    def detect(self, images: Tensor, limits: Tensor) -> dict[str, Tensor]:
+    def detect(self, images: Tensor, limits: Tensor, score_thr: float | None = None) -> dict[str, Tensor]:
         """`max_per_img` boxes, scores, labels and any masks within the boxes, for each image. Best first.
 
         `limits` [batch, 1, 4] are the images' ends. Spare rows have a score of 0.
@@ -105,7 +106,8 @@ class LightDetector(Light, BaseDetector):
         places, labels = best // self.num_classes, best % self.num_classes
         boxes = gather_boxes(cells.boxes, places)
         visible = torch.minimum(boxes.clamp(min=0), limits)
-        classes = labels.masked_fill(scores <= settings["score_thr"], -1)
+        least = settings["score_thr"] if score_thr is None else score_thr
+        classes = labels.masked_fill(scores <= least, -1)
         scores, best = (scores * nms_mask(visible, classes, settings["iou_thr"])).topk(
             settings["max_per_img"]
         )
@@ -114,6 +116,12 @@ class LightDetector(Light, BaseDetector):
             features = _rows(cells.features, places.gather(1, best))
             found["masks"] = self.mask_head(levels[1], features, found["boxes"]).sigmoid()
         return found
+
+    def exported(self, images: Tensor) -> dict[str, Tensor]:
+        images, limits = padded(images, self.data_preprocessor)
+        found = self.detect(images, limits[None, None], score_thr=0)
+        masks = found.pop("masks", None)
+        return Candidates(**found).outputs(limits, masks)
 
     def predict(
         self, images: Tensor, samples: list[DetDataSample], rescale: bool = True

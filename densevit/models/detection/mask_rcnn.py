@@ -45,5 +45,4 @@ class MaskRCNN(detectors.MaskRCNN):
         found = graphs.refined_detections(head.bbox_head, features, proposals, limits, cfg.rcnn)
         features = graphs.pooled(head.mask_roi_extractor, maps, found.boxes)
         masks = head.mask_head.logits_for(features, found.labels.flatten())[:, 0].sigmoid()
-        masks = masks.unflatten(0, found.labels.shape) * (found.scores > 0)[..., None, None]
-        return found.outputs(limits) | dict(masks=masks)
+        return found.outputs(limits, masks.unflatten(0, found.labels.shape))

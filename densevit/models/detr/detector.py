@@ -35,6 +35,7 @@ class DETR(BaseDetector):
         in_channels: Those of the backbone's last map, for a backbone without `out_channels`.
     """
 
+    masks_padding = True
     reads_last_map = True  # and sizes itself for it
     class_argument, class_layer = "num_classes", "classes"
 

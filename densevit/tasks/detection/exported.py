@@ -1,6 +1,7 @@
 """An exported detector."""
 
 from itertools import groupby
+from operator import sub
 from typing import Any
 
 from mmdet.structures import DetDataSample
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import class_counts
+from densevit.models.build import model_class
 from densevit.models.rfdetr.detector import full_masks
 from densevit.ops.paste_masks import paste_masks
 from densevit.runtimes.file import ExportedFile
@@ -30,31 +32,38 @@ class ExportedModel(BaseModel):
             key: value for part in dicts_in(config.model.get("test_cfg")) for key, value in part.items()
         }
         self.least_score, self.mask_threshold = stated.get("score_thr", 0), stated.get("mask_thr_binary", 0.5)
+        self.sees_padding = not hasattr(model_class(config, config.model), "masks_padding")
 
     def forward(
         self, inputs: Tensor, data_samples: list[DetDataSample], mode: str = "predict"
     ) -> list[DetDataSample]:
-        for (height, width), group in groupby(enumerate(data_samples), lambda pair: pair[1].img_shape[:2]):
+        for size, group in groupby(enumerate(data_samples), lambda pair: self._input_size(pair[1])):
             places, samples = zip(*group, strict=True)
-            # The graph pads for itself, since it clips boxes to the image.
-            images = inputs[places[0] : places[-1] + 1, :, :height, :width]
+            images = inputs[places[0] : places[-1] + 1, :, : size[0], : size[1]]
             outputs = self.graph(images, self.data_preprocessor)
             for index, sample in enumerate(samples):
-                sample.pred_instances = self._instances({k: v[index] for k, v in outputs.items()}, sample)
+                own = {name: batch[index] for name, batch in outputs.items()}
+                sample.pred_instances = self._instances(own, sample, size)
         return data_samples
 
-    def _instances(self, outputs: dict[str, Tensor], sample: Any) -> InstanceData:
+    def _input_size(self, sample: Any) -> tuple[int, ...]:
+        """The graph pads for itself, as it clips boxes to the image. But a tile is padded further."""
+        own, step = tuple(sample.img_shape[:2]), getattr(self.data_preprocessor, "pad_size_divisor", 1)
+        padded = tuple(sample.get("pad_shape", own)[:2])
+        return padded if self.sees_padding and max(map(sub, padded, own)) >= step else own
+
+    def _instances(self, outputs: dict[str, Tensor], sample: Any, size: tuple[int, ...]) -> InstanceData:
+        scale, boxes = sample.get("scale_factor", (1, 1)), outputs["boxes"]
+        boxes = boxes * boxes.new_tensor([size[1] / scale[0], size[0] / scale[1]] * 2)
         kept = outputs["scores"] > self.least_score
-        x_scale, y_scale = sample.get("scale_factor", (1, 1))
-        extent = outputs["boxes"].new_tensor(
-            [sample.img_shape[1] / x_scale, sample.img_shape[0] / y_scale] * 2
+        if size != tuple(sample.img_shape[:2]):  # as the model leaves out the cells of the padding
+            kept &= ((boxes[:, :2] + boxes[:, 2:]) / 2 < boxes.new_tensor(sample.ori_shape[1::-1])).all(1)
+        found = InstanceData(
+            bboxes=boxes[kept], scores=outputs["scores"][kept], labels=outputs["labels"][kept]
         )
-        boxes = outputs["boxes"][kept] * extent
-        found = InstanceData(bboxes=boxes, scores=outputs["scores"][kept], labels=outputs["labels"][kept])
         if "masks" in outputs:
-            found.masks = paste_masks(
-                outputs["masks"][kept], boxes, *sample.ori_shape[:2], self.mask_threshold
-            )
+            masks = outputs["masks"][kept]
+            found.masks = paste_masks(masks, found.bboxes, *sample.ori_shape[:2], self.mask_threshold)
         if "mask_logits" in outputs:
-            found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, (x_scale, y_scale))
+            found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, scale)
         return found
