@@ -1,6 +1,7 @@
 """Each runtime as a function from images to named arrays. None lowers the precision unless asked."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -46,11 +47,22 @@ def _openvino(graph: bytes | str, hint: str) -> Session:
         DYNAMIC_QUANTIZATION_GROUP_SIZE=0,
         INFERENCE_NUM_THREADS=torch.get_num_threads(),
     )
-    compiled = core.compile_model(model, "CPU", settings)
     names = [output.get_node().get_friendly_name().partition("/")[0] for output in model.outputs]
 
+    shapes: list[tuple[int, ...]] = []
+
+    @cache
+    def compiled(shape: tuple[int, ...] | None) -> Any:
+        own = model.clone()
+        if shape:
+            own.reshape(list(shape))
+        return core.compile_model(own, "CPU", settings)
+
     def run(images: np.ndarray) -> dict[str, np.ndarray]:
-        outputs = compiled.create_infer_request().infer(images, share_inputs=True)
+        """The first shape, which is often the only one, gets faster code of its own."""
+        shapes[:] = shapes or [images.shape]
+        request = compiled(images.shape if images.shape in shapes else None).create_infer_request()
+        outputs = request.infer(images, share_inputs=True)
         return dict(zip(names, outputs.values(), strict=True))
 
     return run

@@ -14,17 +14,16 @@ from tiny_exports import KINDS, checkpoint, photo
 
 import densevit
 from densevit import Predictor, UserError
-from densevit.configure.loading import load_config
 from densevit.inference.export.tracing import save
 from densevit.runtimes import sessions
 from densevit.runtimes.libraries import NO_TELEMETRY, library
 from densevit.runtimes.narrowing import narrowed
-from densevit.tasks.detection import TASK
 
 # Some of those that onnx-tensorrt's docs/operators.md lists for TensorRT 10.
 TENSORRT_PARSES = """
     Abs Add And ArgMax AveragePool BatchNormalization Cast Ceil Clip Concat Constant ConstantOfShape Conv
-    ConvTranspose Cos CumSum DequantizeLinear Div Equal Erf Exp Expand Flatten Floor Gather GatherElements
+    ConvTranspose Cos CumSum DepthToSpace
+    DequantizeLinear Div Equal Erf Exp Expand Flatten Floor Gather GatherElements
     GatherND Gemm GlobalAveragePool Greater GreaterOrEqual GridSample HardSwish Identity InstanceNormalization
     LayerNormalization Less LessOrEqual Log MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Not Or Pad
     Pow QuantizeLinear Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape
@@ -202,10 +201,15 @@ def test_the_manuals_example_reproduces_predict(exported, tmp_path, monkeypatch)
 
 def test_an_export_takes_tiles_as_its_checkpoint_does(exported):
     weights, result = exported("light_detector")
-    config = load_config(weights.with_name("tiny.py"))
-    config.model = Predictor(weights).config.model
-    config.test_dataloader.dataset.pipeline[1]["scale"] = (128, 128)
-    TASK.set_tiles(config, (64, 64))
-    found, wanted = (Predictor(config, file, "cpu")(photo(64, 128))[:10] for file in (result.path, weights))
+    steps = [
+        dict(type="densevit.LoadImage"),
+        dict(type="Resize", scale=(128, 128), keep_ratio=True),
+        dict(type="densevit.TiledView", size=64, overlap=16),
+        dict(type="PackDetInputs", meta_keys=("ori_shape", "img_shape", "scale_factor", "tiles")),
+    ]
+    found, wanted = (
+        Predictor(file, device="cpu", cfg_options=dict(test_pipeline=steps))(photo(64, 128))[np.arange(10)]
+        for file in (result.path, weights)
+    )
     np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
     np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.02)

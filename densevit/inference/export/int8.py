@@ -28,8 +28,13 @@ RANKING_IMAGES = 4
 
 def forms(path: Path, images: Sequence[np.ndarray]) -> Iterator[tuple[str, ir.Model]]:
     """First all layers in INT8, and then fewer: those that disturb the outputs most go back to float32."""
-    wide = onnx.load(path)
-    allowed = roundable(graph := ir.from_proto(wide).graph)
+    # NNCF finds some constants only among the weights.
+    model = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(ir.load(path)).model
+    wide, graph, allowed = (
+        ir.to_proto(ir.external_data.load_to_model(model)),
+        model.graph,
+        roundable(model.graph),
+    )
     layers = [
         str(node.name) for node in graph if node in allowed and node.op_type in PRODUCTS and _suits(node)
     ]
