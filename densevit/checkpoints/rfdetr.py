@@ -135,3 +135,14 @@ def convert_rfdetr(state: State, num_classes: int) -> State:
         if groups and key in converted and len(converted[key]) % groups == 0:
             converted[key] = converted[key].unflatten(0, (groups, -1))
     return converted
+
+
+def first_groups(state: State, groups: int) -> State:
+    """Drops the further groups of queries from weights in our layout. Prediction uses only the first."""
+    queries = state.get("decoder.queries")
+    if queries is None or queries.ndim != 3 or len(queries) <= groups:
+        return state
+    kept = {key: value for key, value in state.items() if not key.startswith("decoder.proposals.1.")}
+    for key in state.keys() - kept.keys() if groups > 1 else ():
+        kept[key] = state[key][: len(state[key]) // (len(queries) - 1) * (groups - 1)]
+    return kept | {key: state[key][:groups] for key in ("decoder.queries", "decoder.shifts") if key in state}

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS as HOST_MODELS
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from densevit.checkpoints.detr import convert_detr
-from densevit.checkpoints.filling import match_state, under
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
 from densevit.models.detection.graphs import padded
+from densevit.models.detr.base import QueryDetector
 from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.parts import build_part
@@ -27,7 +26,7 @@ Part = Mapping[str, Any] | nn.Module
 
 
 @MODELS.register_module()
-class DETR(BaseDetector):
+class DETR(QueryDetector):
     """A backbone's last map, a 1x1 projection, the transformer, and shared heads on every decoder layer.
 
     Args:
@@ -37,7 +36,6 @@ class DETR(BaseDetector):
 
     masks_padding = True
     reads_last_map = True  # and sizes itself for it
-    class_argument, class_layer = "num_classes", "classes"
 
     def __init__(
         self,
@@ -60,9 +58,6 @@ class DETR(BaseDetector):
         self.projection = nn.Conv2d(in_channels or self.backbone.out_channels[-1], self.transformer.width, 1)
         self.heads = PredictionHeads(self.transformer.width, num_classes)
         self.criterion = HungarianLoss() if criterion is None else build_part(criterion, HOST_MODELS)
-
-    def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
-        return self.backbone(images)
 
     def decode(self, images: Tensor, sizes: Tensor | None = None) -> Tensor:
         """(layers, batch, queries, width), for the heads. `sizes` are the unpadded (height, width)s."""
@@ -129,13 +124,3 @@ class DETR(BaseDetector):
 
     def convert_weights(self, state: State) -> State:
         return convert_detr(state, self.num_classes)
-
-    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
-        """Converts and verifies for the hosts' loaders too, which go on to report a class layer's shape."""
-        result = match_state(self, under(state_dict, prefix))
-        if fault := result.fault(may_differ=("heads.classes.weight", "heads.classes.bias")):
-            raise UserError(f"The weights do not fit this DETR: {fault}.")
-        for key in [key for key in state_dict if key.startswith(prefix)]:
-            del state_dict[key]
-        state_dict.update({prefix + key: value for key, value in result.given.items()})
-        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS as HOST_MODELS
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
@@ -12,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.checkpoints.reading import State
-from densevit.checkpoints.rfdetr import convert_rfdetr, stated_options
+from densevit.checkpoints.rfdetr import convert_rfdetr, first_groups, stated_options
 from densevit.errors import UserError
 from densevit.models.detection.graphs import padded
+from densevit.models.detr.base import QueryDetector
 from densevit.models.detr.boxes import cxcywh_to_xyxy
 from densevit.models.detr.detector import Part
 from densevit.models.detr.loss import HungarianLoss
@@ -33,7 +33,7 @@ PIXELS_PER_POINT = 16  # the mask loss reads one point for this many logits
 
 
 @MODELS.register_module()
-class RFDETR(BaseDetector):
+class RFDETR(QueryDetector):
     """A backbone, the projector, two-stage deformable decoding and, with `mask_head`, instance masks.
 
     Args:
@@ -46,7 +46,9 @@ class RFDETR(BaseDetector):
         projector_eps: That of the projector's LayerNorms. transformers' default is 1e-5.
     """
 
-    class_argument, class_layer = "num_classes", "classes"
+    reads_any_maps = True  # and sizes itself for them
+    fixed_counts = True  # of queries, so that CUDA graphs can replay it
+    needs_images = 0  # unlike DETR, it learns a small data set from a pretrained backbone alone
     exports_one_size = True  # if the test pipeline stretches every image to one
 
     def __init__(
@@ -86,9 +88,6 @@ class RFDETR(BaseDetector):
         self.decoder = Decoder(projector, layers, width, num_classes, num_queries, groups)
         self.mask_head = MaskHead(width, decoder_layers, 4 * width) if mask_head else None
         self.criterion = _paper_loss(mask_head) if criterion is None else build_part(criterion, HOST_MODELS)
-
-    def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
-        return self.backbone(images)
 
     def decode(self, images: Tensor, sizes: Tensor, all_layers: bool) -> tuple[Decoded, Masks | None]:
         """`sizes` is (batch, 2): each image's unpadded width and height."""
@@ -166,7 +165,7 @@ class RFDETR(BaseDetector):
             options["backbone"].update(backbone)
 
     def convert_weights(self, state: State) -> State:
-        return convert_rfdetr(state, self.num_classes)
+        return first_groups(convert_rfdetr(state, self.num_classes), self.groups)
 
     def _sizes(self, images: Tensor, samples: list[DetDataSample] | None) -> Tensor:
         shapes = [sample.img_shape for sample in samples] if samples else [images.shape[2:]] * len(images)

@@ -83,6 +83,16 @@ def test_other_classes_renew_only_the_class_layers(tmp_path):
     assert all(".heads.classes." in key for key in differing)
 
 
+@pytest.mark.parametrize("groups", [1, 2, 3])
+def test_more_queries_and_fewer_groups_keep_the_trained_ones(groups, tmp_path):
+    peer, _ = saved(tmp_path)
+    model = tiny_rfdetr(num_queries=15, groups=groups)
+    load_start(model, tmp_path)
+    assert model.decoder.queries[:, :10].equal(peer.model.query_feat.weight.view(3, 10, -1)[:groups])
+    joined = torch.cat([stage.heads.classes.weight for stage in model.decoder.proposals])
+    assert joined.equal(torch.cat([layer.weight for layer in peer.model.enc_out_class_embed[:groups]]))
+
+
 def test_a_hosts_loader_converts_and_verifies(tmp_path):
     saved(tmp_path)
     state, model = load_file(tmp_path / "model.safetensors"), tiny_rfdetr()
