@@ -43,7 +43,7 @@ class Accuracy(Reviewer, BaseMetric):
         columns = labels[:, 0], best[:, 0], sure, hits[:, 0], hits.any(1), nll
         self.results += zip(*(column.tolist() for column in columns), strict=True)
         if self.worst:  # a mistake is the worse the surer the model is of it
-            for index in np.flatnonzero(~hits[:, 0].numpy()):
+            for index in (~hits[:, 0]).nonzero()[:, 0].tolist():
                 self.worst.offer(
                     float(sure[index]), _example, data_samples[index], data_batch["inputs"][index]
                 )

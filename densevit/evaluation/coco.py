@@ -145,7 +145,7 @@ class CocoMetric(Reviewer, BaseMetric):
         if self.worst:
             for each in matchings:
                 verdicts = each.verdicts(threshold)
-                right, wrong, missed = map(np.count_nonzero, verdicts)
+                right, wrong, missed = (int(marks.sum()) for marks in verdicts)
                 note = f"{right:,} right, {wrong:,} wrong and {missed:,} missed."
                 self.worst.offer(wrong + missed, Example, each.image.path, note, each, verdicts)
         return {} if best is None else dict(score_threshold=best)

@@ -47,9 +47,8 @@ class Confusion:
         """[3, classes]: how much of each is right, is there, and is predicted."""
         hits = self.counts * (self.true == self.predicted)
         parts = (self.true, hits), (self.true, self.counts), (self.predicted, self.counts)
-        return np.array(
-            [np.bincount(*part, len(self.names))[: len(self.classes)] for part in parts], np.int64
-        )
+        sums = [np.bincount(labels, counts, len(self.names)) for labels, counts in parts]
+        return np.array(sums, np.int64)[:, : len(self.classes)]
 
     def summary(self) -> str:
         hits, true, predicted = self.totals().sum(1).tolist()

@@ -78,7 +78,8 @@ class IoUMetric(Reviewer, HostIoUMetric):
         matrix = np.zeros((len(classes), len(classes)), np.int64)
         for true, predicted, counts in results:
             matrix[true, predicted] += counts
-        confusion = Confusion.of(*matrix.nonzero(), matrix[matrix > 0], classes, "pixels")
+        rows, columns = matrix.nonzero()
+        confusion = Confusion.of(rows, columns, matrix[rows, columns], classes, "pixels")
         if self.confusion_matrix:
             confusion.write(Path(self.confusion_matrix))
         hits, true, predicted = confusion.totals().astype(float)

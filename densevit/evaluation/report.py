@@ -70,7 +70,7 @@ def write_report(path: Path, heading: Heading, review: Review | None, worst: Seq
         file.write(pages.get_template("report.html.jinja").render(content).encode())
 
 
-def _steps(curve: Curve) -> list[tuple[float, ...]]:
+def _steps(curve: Curve) -> Sequence[tuple[float, ...]]:
     """The threshold, precision, recall and F1 at each tenth."""
     return [*zip(THRESHOLDS, curve.precision, curve.recall, curve.f1, strict=True)][100:-1:100]
 

@@ -214,7 +214,8 @@ class Predictor:
 
     def _predict_whole(self, images: list[np.ndarray], probabilities: bool) -> list[Any]:
         """Only inputs of one size share a pass, since padding would change their results."""
-        results, alike = {}, defaultdict(dict[int, Any])
+        results: dict[int, Any] = {}
+        alike: dict[Any, dict[int, Any]] = defaultdict(dict)
         try:
             for index, data in enumerate(map(self._prepared, images)):
                 alike[data["inputs"].shape, data["data_samples"].get("img_shape")][index] = data

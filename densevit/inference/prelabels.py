@@ -88,7 +88,7 @@ def _yolo(folder: Path, classes: Sequence[str]) -> Iterator[Add]:
 @contextmanager
 def _labelme(folder: Path, classes: Sequence[str]) -> Iterator[Add]:
     def add(each: Labelled) -> None:
-        shapes = [
+        shapes: list[dict[str, Any]] = [
             dict(label=classes[label], points=points.tolist(), group_id=number if polygons[1:] else None)
             | dict(shape_type="polygon" if polygons else "rectangle", flags={})
             for number, (label, box, polygons) in enumerate(each.shapes, 1)
@@ -97,7 +97,7 @@ def _labelme(folder: Path, classes: Sequence[str]) -> Iterator[Add]:
         image = dict(
             imagePath=each.image.name, imageData=None, imageHeight=each.height, imageWidth=each.width
         )
-        content = dict(version="5.0.1", flags={}, shapes=shapes, **image)
+        content: dict[str, Any] = dict(version="5.0.1", flags={}, shapes=shapes, **image)
         each.image.with_suffix(".json").write_text(json.dumps(content))
 
     yield add

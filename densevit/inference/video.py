@@ -31,16 +31,16 @@ class Video:
 
     def __init__(self, path: Path, grey: bool = False) -> None:
         self.path, self.grey = path, grey
-        with self._stream() as stream:
+        with self._opened() as (_, stream):
             self.rate = stream.guessed_rate or Fraction(25)
             self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
             self.length = stream.frames or None
 
     def __iter__(self) -> Iterator[Frame]:
-        with self._stream() as stream:
+        with self._opened() as (file, stream):
             # Without threads across frames, with which FFmpeg drops damaged ones in silence.
             start, time = None, -1 / float(self.rate)
-            for number, frame in enumerate(stream.container.decode(stream)):
+            for number, frame in enumerate(file.decode(stream)):
                 start = frame.time if start is None else start
                 # Raw streams have no times, and joined recordings may go back in time.
                 stated = time if frame.time is None else frame.time - start
@@ -50,7 +50,7 @@ class Video:
             if time < 0:
                 raise UserError(f"{self.path} has no frame that can be decoded. Export it again.")
             # Matroska and AVI files that were cut off just end. Sound that goes on looks the same.
-            promised = max((stream.container.duration or 0) / av.time_base, stream.frames / float(self.rate))
+            promised = max((file.duration or 0) / av.time_base, stream.frames / float(self.rate))
             if promised > time + 1 / self.rate + 1:
                 warn(f"{self.path} should last {promised:.1f} s, but its last frame is at {time:.1f} s.")
 
@@ -77,12 +77,12 @@ class Video:
                     file.mux(stream.encode())
 
     @contextmanager
-    def _stream(self) -> Iterator[av.VideoStream]:
+    def _opened(self) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
         try:
             # FFmpeg takes a relative name with a colon for an address.
             with av.open(os.path.abspath(self.path), metadata_errors="replace") as file:
                 if not isinstance(stream := file.streams.best("video"), av.VideoStream):
                     raise UserError(f"{self.path} holds no pictures. Give a video.")
-                yield stream
+                yield file, stream
         except av.FFmpegError as error:
             raise UserError(f"{self.path} cannot be decoded ({error.strerror}). Export it again.") from error

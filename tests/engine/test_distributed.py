@@ -144,5 +144,7 @@ def test_the_torchrun_scripts(upernet, tmp_path):
         )
     assert newest(tmp_path)["meta"]["batch"]["processes"] == 2
     together = (tmp_path / "metrics.json").read_text()
+    report = (tmp_path / "report.html").read_bytes()
     score(upernet, tmp_path, tmp_path / "best.pth")
     assert (tmp_path / "metrics.json").read_text() == together
+    assert (tmp_path / "report.html").read_bytes() == report
