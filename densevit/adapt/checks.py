@@ -36,7 +36,7 @@ def check_config(config: Config, splits: Sequence[str] = ("train", "val")) -> li
 def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Findings]:
     """The splits that use our data sets, and all that is wrong with them or between them and the model."""
     require_parts(config, "model")
-    splits, findings = [], Findings()
+    splits, findings = list[Split](), Findings()
     for name in names:
         for options in datasets_in(config.get(f"{name}_dataloader")):
             dataset = _build_lazily(config, {key: options[key] for key in options if key != "trained_on"})

@@ -29,7 +29,7 @@ class Findings:
         for ours, theirs in ((self.faults, other.faults), (self.notes, other.notes)):
             for problem, items in theirs.items():
                 known = ours.setdefault(f"{source}: {problem}" if source else problem, [])
-                if known != items:
+                if known[len(known) - len(items) :] != items:
                     known += items
 
     def raise_faults(self) -> None:

@@ -16,6 +16,11 @@ from densevit.data.sources.samples import pair_source
 from densevit.data.sources.source import Source
 from densevit.errors import UserError
 
+# KITTI's and DOTA's, by their number of fields and the place of their one word.
+_KNOWN_LINES: dict[tuple[int, ...], str] = {
+    (15, 0): "class,_,_,_,x1,y1,x2,y2",
+    (10, 8): f"{QUADRILATERAL},class",
+}
 _MOST_CLASSES = 2000
 _CLASS_ATTRIBUTE = re.compile(
     r"(object|region)?[-_ ]?(class|label|name|type|category)(e?s|[-_ ]?(id|name))?", re.IGNORECASE
@@ -61,7 +66,7 @@ def text_columns(root: str, source: Source) -> str:
         return BOXES["corners"]  # the checks then say what is wrong
     first = min((fields for fields, _ in rows), key=len)
     words = [n for n, field in enumerate(first) if not NUMBER.fullmatch(field)]
-    known = {(15, 0): "class,_,_,_,x1,y1,x2,y2", (10, 8): f"{QUADRILATERAL},class"}.get((len(first), *words))
+    known = _KNOWN_LINES.get((len(first), *words))
     if known and _fits(known, rows):
         return known
     orders = []

@@ -206,6 +206,8 @@ def _differ_in_numbers(affixes: Affixes) -> bool:
     """The name of a tile may hold the suffix of the file that it was cut from."""
     shapes = [re.sub(r"(?i)\d+|jpe?g|png|tiff?|bmp", "0", affix) for affix in affixes]
     numbers = [re.findall(r"\d+", affix) for affix in affixes]
+    if "0".join(shapes[:2]) == "0".join(shapes[2:]) and shapes[0] != shapes[2]:
+        return True  # names of one shape, whose shared part would be another number in each
     return any(shapes[n] == shapes[n + 2] and numbers[n] != numbers[n + 2] for n in (0, 1))
 
 
