@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
+from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import pad_to_multiple
 from densevit.layers.positions import cubic_filter, resize_table
 from densevit.models.backbones.single_stride import STAGES
@@ -53,16 +54,15 @@ class WindowedDINOv2(DINOv2):
             raise UserError(f"stage_ends={stage_ends} must be {STAGES} rising numbers from 1 to {depth}.")
         self.stage_ends = ends
         self.stage_blocks = [range(*pair) for pair in pairwise([0, *ends])]
-        self.out_norms = nn.ModuleDict(
-            {LAST: nn.LayerNorm(self.out_channels[0], self.blocks[0].mlp.norm.eps)}
-        )
+        eps = layer_norm_eps(options.get("norm_cfg"), 1e-6)
+        self.out_norms = nn.ModuleDict({LAST: nn.LayerNorm(self.out_channels[0], eps)})
         self.requires_grad_(True).blocks[ends[-1] :].requires_grad_(False)  # these never run
         self.freeze()
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         patches = self.embed(images)
         (batch, height, width, channels), across = patches.shape, self.windows
-        assert self.pos_embed is not None
+        assert self.pos_embed is not None and self.cls_token is not None
         table = self.pos_embed[:, 1:]
         if backend.is_plain() or (height, width) != self.grid:  # an exported model serves any size
             table = resize_table(table, self.grid, (height, width), antialias=True)

@@ -75,9 +75,10 @@ class Decoder(nn.Module):
         )
         self.queries = nn.Parameter(torch.randn(groups, num_queries, width))
         self.shifts = nn.Parameter(torch.zeros(groups, num_queries, 4))
-        self.positions = nn.Sequential(Linear(2 * width, width), nn.ReLU(), Linear(width, width))
-        for layer in self.positions[::2]:
+        first, last = Linear(2 * width, width), Linear(width, width)
+        for layer in (first, last):
             nn.init.xavier_uniform_(layer.weight)
+        self.positions = nn.Sequential(first, nn.ReLU(), last)
         self.layers = nn.ModuleList(layers)
         self.norm = nn.LayerNorm(width)
         self.heads = Heads(width, num_classes)

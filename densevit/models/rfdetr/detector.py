@@ -191,6 +191,7 @@ def _true_masks(instances: Sequence[InstanceData], size: tuple[int, int], device
 
 def _mask_logits(masks: Masks, queries: Tensor | None = None) -> Tensor:
     """(batch, queries, height, width), of the last layer. `queries` is (batch, chosen, 1)."""
+    assert masks.bias is not None
     embeddings, bias, pixels = masks.embeddings[-1], masks.bias[-1][..., None], masks.features[-1]
     if queries is not None:
         embeddings = embeddings.gather(1, queries.expand(-1, -1, embeddings.shape[2]))
