@@ -1,6 +1,7 @@
 """Solves assignment problems on the host."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -15,25 +16,28 @@ def assign(costs: np.ndarray, per_image: Sequence[int], groups: int = 1) -> np.n
 
     The queries are `groups` equal runs, each of which is matched to all objects.
     """
-    objects, layers, queries = costs.shape
+    _, layers, queries = costs.shape
     size = queries // groups
     if not np.isfinite(
         costs
     ).all():  # scipy would refuse. Any matching will do, as the step is to be skipped.
         costs = np.nan_to_num(costs, posinf=0, neginf=0)
-    problems = costs.reshape(objects, layers * groups, size).swapaxes(0, 1)
-    pairs = np.empty((2, layers, groups * sum(min(count, size) for count in per_image)), np.int64)
-    first_object = first_pair = 0
-    for count in per_image:
-        solved = np.array([cheapest(problem) for problem in problems[:, first_object : first_object + count]])
-        solved = solved.reshape(layers, groups, 2, min(count, size))
-        end = first_pair + groups * min(count, size)
-        pairs[0, :, first_pair:end] = (solved[:, :, 0] + first_object).reshape(layers, -1)
-        pairs[1, :, first_pair:end] = (solved[:, :, 1] + size * np.arange(groups)[:, None]).reshape(
-            layers, -1
-        )
-        first_object, first_pair = first_object + count, end
-    return pairs
+    # For each layer: image after image, and in each group after group.
+    order = [
+        (start, end, group)
+        for start, end in pairwise(accumulate(per_image, initial=0))
+        for group in range(groups)
+    ]
+    solved = [
+        cheapest(costs[start:end, layer, group * size : (group + 1) * size])
+        for layer in range(layers)
+        for start, end, group in order
+    ]
+    pairs = np.concatenate([part for side in zip(*solved, strict=True) for part in side]).reshape(
+        2, layers, -1
+    )
+    offsets = np.array([[start for start, _, _ in order], [group * size for _, _, group in order]])
+    return pairs + offsets.repeat([min(end - start, size) for start, end, _ in order], axis=1)[:, None]
 
 
 def cheapest(costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -167,8 +167,8 @@ def last_and_earlier(terms: Terms, prefix: str = "") -> Terms:
 
 def objects_per_rank(count: int, device: torch.device) -> Tensor:
     """The mean number of objects over the ranks, and at least 1. Every rank must call this."""
-    mean = torch.full((), count, dtype=torch.float32, device=device)
-    if distributed.is_available() and distributed.is_initialized():
-        distributed.all_reduce(mean)
-        mean /= distributed.get_world_size()
-    return mean.clamp(min=1)
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return torch.full((), max(count, 1), dtype=torch.float32, device=device)
+    total = torch.full((), count, dtype=torch.float32, device=device)
+    distributed.all_reduce(total)
+    return (total / distributed.get_world_size()).clamp(min=1)

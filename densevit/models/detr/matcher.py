@@ -138,12 +138,14 @@ def focal_change(logits: Tensor, alpha: float, gamma: float) -> Tensor:
 
 def solve(costs: Sequence[Tensor], per_image: Sequence[int], groups: int = 1) -> list[Matches]:
     """The matches for each (objects, layers, queries) tensor of costs, with one wait for the device."""
-    flat = [part.flatten(1) for part in costs]
-    on_host = (torch.cat(flat, dim=1) if len(flat) > 1 else flat[0]).cpu()
-    parts = on_host.split([part.shape[1] for part in flat], dim=1)
+    if len(costs) == 1:
+        on_host = [costs[0].cpu()]
+    else:
+        parts = torch.cat([part.flatten() for part in costs]).cpu().split([part.numel() for part in costs])
+        on_host = [part.view(like.shape) for part, like in zip(parts, costs, strict=True)]
     return [
-        Matches(*upload(assign(part.numpy().reshape(like.shape), per_image, groups), like.device))
-        for part, like in zip(parts, costs, strict=True)
+        Matches(*upload(assign(part.numpy(), per_image, groups), costs[0].device).unbind())
+        for part in on_host
     ]
 
 
