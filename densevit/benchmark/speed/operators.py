@@ -50,7 +50,7 @@ def detr_loss(trial: Trial) -> Figures:
 
     ours, peer = loss_of("densevit.DETRHead"), loss_of("DETRHead")
     error = within_tolerance(relative_error(ours(), peer()))
-    sides = measure({"ours": Side(ours), "peer": Side(peer)}, _often(trial.setting), trial.counts)
+    sides = measure({"ours": Side(ours), "peer": Side(peer)}, _often(trial.setting, 100), trial.counts)
     return {"work": "6 layers, 2 images, 100 queries, fp32", "error": error, "sides": sides}
 
 
@@ -125,6 +125,6 @@ def _compare(
     return {"error": error, "sides": measure(sides, _often(setting), trial.counts)}
 
 
-def _often(setting: Setting) -> Setting:
+def _often(setting: Setting, calls: int = 10) -> Setting:
     """Short work needs more calls for a steady median."""
-    return setting if setting.small else replace(setting, repeats=max(setting.timed_calls, 10))
+    return setting if setting.small else replace(setting, repeats=max(setting.timed_calls, calls))

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from densevit.models.detection.light_heads import STRIDE, Cells, points_in
 from densevit.models.detection.sampling import gather_boxes
-from densevit.models.detr.boxes import box_distances, xyxy_to_cxcywh
+from densevit.models.detr.boxes import xyxy_to_cxcywh
+from densevit.ops.box_distances import box_distances
 from densevit.ops.overlaps import pairwise_iou
 
 CELLS_PER_OBJECT = 9

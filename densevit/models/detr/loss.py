@@ -9,10 +9,10 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
 from densevit.errors import UserError, unknown_name
-from densevit.models.detr.boxes import box_distances
 from densevit.models.detr.masks import Masks, mask_losses
 from densevit.models.detr.matcher import HungarianMatcher, Matches, Targets, focal_change, focal_miss
 from densevit.models.detr.parts import build_part
+from densevit.ops.box_distances import box_distances
 from densevit.registry import MODELS
 
 CLASS_LOSSES = ("softmax", "focal", "iou_aware")
@@ -143,24 +143,21 @@ class HungarianLoss(nn.Module):
 
     def _errors(self, logits: Tensor, matched: Tensor, labels: Tensor, batch: int) -> Terms:
         """The percentage of matched queries with a wrong class, and the mean error in an image's count."""
-        if self.class_loss == "softmax":
-            found = logits[:, :-1].amax(1) >= logits[:, -1]
-        else:
-            found = logits.amax(1) > 0
-        surplus = found.float().scatter_add(0, matched, logits.new_full(matched.shape, -1))
-        wrong = (logits[matched].argmax(1) != labels).sum()
+        best, guesses = logits.max(1)
+        found = guesses != logits.shape[1] - 1 if self.class_loss == "softmax" else best > 0
+        surplus = found.float().index_add_(0, matched, best.new_ones(matched.shape), alpha=-1)
         return {
-            "class_error": wrong * 100 / max(len(labels), 1),
-            "cardinality_error": surplus.view(batch, len(logits) // batch).sum(1).abs().mean(),
+            "class_error": (guesses.take(matched) != labels).sum() * 100 / max(labels.shape[0], 1),
+            "cardinality_error": surplus.view(batch, logits.shape[0] // batch).sum(1).abs().mean(),
         }
 
 
 def last_and_earlier(terms: Terms, prefix: str = "") -> Terms:
     """From each term's value in every layer, to its value in the last, and the sum of all the rest."""
-    by_layer = torch.stack(list(terms.values()), dim=1)
-    earlier, last = by_layer.split([len(by_layer) - 1, 1])
-    losses = dict(zip(terms, last.view(-1).unbind(), strict=True))
-    if len(earlier):
+    values = torch.stack(list(terms.values()), dim=1).flatten()
+    earlier, last = values.split_with_sizes([values.shape[0] - len(terms), len(terms)])
+    losses = dict(zip(terms, last.unbind(), strict=True))
+    if earlier.shape[0]:
         losses["loss_aux"] = earlier.sum()
     return {prefix + name: value for name, value in losses.items()}
 

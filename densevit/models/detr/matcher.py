@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from densevit.errors import unknown_name
 from densevit.models.detr.assignment import assign
-from densevit.models.detr.boxes import box_distances
 from densevit.models.detr.masks import Masks, mask_costs
+from densevit.ops.box_distances import box_distances
 from densevit.ops.upload import upload
 from densevit.registry import TASK_UTILS
 
@@ -32,8 +32,8 @@ class Targets(NamedTuple):
     @classmethod
     def of(cls, labels: Sequence[Tensor], boxes: Sequence[Tensor]) -> "Targets":
         """Joins one tensor of labels and one of boxes for each image."""
-        counts = [len(of_image) for of_image in labels]
-        images = upload(np.repeat(np.arange(len(counts)), counts), boxes[0].device)
+        counts = [of_image.shape[0] for of_image in labels]
+        images = upload(np.arange(len(counts)).repeat(counts), boxes[0].device)
         return cls(torch.cat(list(labels)), torch.cat(list(boxes)), images, counts)
 
     def pairs(self, queries: int, groups: int = 1) -> list[int]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from densevit.models.detr.boxes import xyxy_to_cxcywh
 from densevit.models.detr.matcher import Targets
 from densevit.ops.upload import upload
 
@@ -15,8 +15,10 @@ from densevit.ops.upload import upload
 def targets_of(instances: Sequence[InstanceData], sizes: Sequence[Sequence[int]]) -> Targets:
     """Targets from each image's labels, corners in pixels, and (height, width)."""
     targets = Targets.of([truth.labels for truth in instances], [truth.bboxes for truth in instances])
-    extents = upload([[width, height] * 2 for height, width, *_ in sizes], targets.boxes.device)
-    return targets._replace(boxes=xyxy_to_cxcywh(targets.boxes / extents[targets.images]))
+    extents = np.array([[2 * width, 2 * height, width, height] for height, width, *_ in sizes], np.float32)
+    low, high = targets.boxes.chunk(2, dim=1)
+    boxes = torch.cat([low + high, high - low], dim=1)
+    return targets._replace(boxes=boxes / upload(extents.repeat(targets.per_image, axis=0), boxes.device))
 
 
 def unpadded_sizes(

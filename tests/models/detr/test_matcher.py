@@ -4,14 +4,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_checks import assert_matches_definition
 from scipy.optimize import linear_sum_assignment
 from tiny_detr import random_boxes
 from torchvision.ops import box_convert, generalized_box_iou
 
 import densevit
 from densevit.models.detr import assignment
-from densevit.models.detr.boxes import box_distances
 from densevit.models.detr.matcher import PAIRS_AT_ONCE, Targets
+from densevit.ops.box_distances import box_distances
 
 
 def reference_giou(a, b):
@@ -25,6 +26,13 @@ def test_distances_and_their_gradients_equal_torchvisions():
     torch.testing.assert_close(l1, torch.cdist(a, b, p=1))
     torch.testing.assert_close(giou, expected)
     torch.testing.assert_close(torch.autograd.grad(giou.sum(), a), torch.autograd.grad(expected.sum(), a))
+
+
+@given(st.integers(0, 40), st.integers(0, 999))
+def test_the_written_gradient_of_distances_equals_autograds(count, seed):
+    torch.manual_seed(seed)
+    a, b = random_boxes(count + 1).T, random_boxes(count + 1).T
+    assert_matches_definition(box_distances, a.requires_grad_(), b, name="torch")
 
 
 def test_the_costs_of_the_worked_example():
