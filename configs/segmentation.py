@@ -20,12 +20,7 @@ model = dict(
         init_cfg=dict(type="Pretrained", checkpoint="imagenet"),
     ),
     decode_head=dict(
-        type="densevit.FCNHead",
-        in_channels=32,
-        channels=32,
-        num_convs=0,
-        concat_input=False,
-        dropout_ratio=0.0,
+        type="densevit.LightHead",
         num_classes=150,
         loss_decode=dict(type="CrossEntropyLoss", avg_non_ignore=True),
     ),

@@ -12,10 +12,9 @@ LOADING = {
 
 def options(task, **more):
     """`cfg_options` for the shipped config of that name."""
-    head = {"model.decode_head": dict(in_channels=8, channels=8)} if task == "segmentation" else {}
     backbone = dict(arch=dict(TINY["dinov2"], patch=14, _delete_=True), init_cfg=None, image_size=56)
-    model = {"model.backbone": backbone, "model.widths": (16, 8, 8)}
-    return model | head | LOADING | {"randomness.seed": 0} | more
+    model = {"model.backbone": backbone, "model.widths": (16, 16, 8, 8)}
+    return model | LOADING | {"randomness.seed": 0} | more
 
 
 def tiny_light(task, **more):

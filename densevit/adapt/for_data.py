@@ -11,6 +11,7 @@ from densevit.adapt.accounting import describe_split, describe_unused, unused_fi
 from densevit.adapt.augmenting import stop_mirroring, switch_augmentation
 from densevit.adapt.checks import survey_config
 from densevit.adapt.for_images import adapt_to_images
+from densevit.adapt.framing import Windows
 from densevit.adapt.pipelines import fit_pipelines
 from densevit.adapt.rates import raise_new_rates, weigh_classes
 from densevit.adapt.schedule import adapt_schedule
@@ -53,7 +54,7 @@ def adapt_to_data(
     _size_heads(config, len(classes))
     changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
     adapt_to_images(config, splits, changes)
-    images, windows = len(splits[0].survey.samples), 1
+    images, windows = len(splits[0].survey.samples), Windows()
     is_fitted = images < recipe_of(config).enough
     if is_fitted and trained:
         config.load_from = trained

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from densevit.tasks.base import Extents, Recipe, Size
 MOST_ZOOM = 2.0
 LEAST_SIDE = 224  # smaller images are enlarged to this, whatever the zoom
 LARGE = 1536  # an image whose long side stays above this is cut into tiles
-_ROUND = 32
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,17 @@ class Framing:
             return dict(scale=tuple(round(side * ratio) for side in self.scale))
         return dict(scale_factor=self.zoom * ratio)
 
-    def window(self, most: Size) -> Size:
-        height, width = (
-            min(limit, _ROUND * math.ceil(side / _ROUND)) for limit, side in zip(most, self.seen, strict=True)
-        )
-        return height, width
+    def window(self, most: Size, multiple: int = 32) -> Size:
+        """The smallest that holds a typical image, within `most`."""
+        height, width = (multiple * math.ceil(side / multiple) for side in self.seen)
+        return min(height, most[0]), min(width, most[1])
 
-    def windows(self, window: Size) -> int:
-        """How many cover a typical image."""
-        return max(1, math.prod(self.seen) // math.prod(window))
+
+class Windows(NamedTuple):
+    """How many training windows cover an image, and the pixels of one if that is known."""
+
+    per_image: int = 1
+    pixels: int | None = None
 
 
 def choose_framing(extents: Extents, rule: Recipe, usual_side: int, size: int | None) -> Framing:
@@ -45,11 +46,14 @@ def choose_framing(extents: Extents, rule: Recipe, usual_side: int, size: int | 
     height, width = np.median(extents.images, axis=0)
     shorts, longs = np.sort(extents.images, axis=1).T
     short, long = float(np.median(shorts)), float(np.median(longs))
-    finest = _finest(extents, short / shorts)
-    least, ample = rule.detail
+    (least, ample), finest = rule.detail, None
     zoom = min(usual_side / short, max(MOST_ZOOM, min(LEAST_SIDE, usual_side) / short))
-    if finest:
-        zoom = max(zoom, min(1, ample / finest), min(MOST_ZOOM, least / finest))
+    if extents.things:
+        sizes = _class_sizes(extents, short / shorts)
+        finest = float(np.quantile(sizes, 0.25, method="lower"))
+        # Enlarging costs every class its context, so each has a vote on that.
+        enlarged = float((least / sizes).clip(1, MOST_ZOOM).mean())
+        zoom = max(zoom, enlarged if finest < least else min(1, ample / finest))
     scale: tuple[int, int] | None
     if size:
         zoom, scale = size / long, (size, size)
@@ -65,11 +69,8 @@ def choose_framing(extents: Extents, rule: Recipe, usual_side: int, size: int | 
     return Framing(zoom, (max(1, round(height * zoom)), max(1, round(width * zoom))), scale, finest)
 
 
-def _finest(extents: Extents, to_typical: np.ndarray) -> float | None:
-    """The size of the finest class, or among many classes that of the finest quarter, in a typical image."""
-    if not extents.things:
-        return None
+def _class_sizes(extents: Extents, to_typical: np.ndarray) -> np.ndarray:
+    """Each class's lower quartile, as it would be in a typical image."""
     images, labels, sizes = np.array(extents.things).T
     sizes = sizes * to_typical[images.astype(int)]
-    by_class = [np.quantile(sizes[labels == label], 0.25) for label in np.unique(labels)]
-    return float(np.quantile(by_class, 0.25, method="lower"))
+    return np.array([np.quantile(sizes[labels == label], 0.25) for label in np.unique(labels)])

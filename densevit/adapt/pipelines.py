@@ -2,11 +2,12 @@
 
 import re
 from copy import deepcopy
+from math import prod
 from typing import Any
 
 from mmengine import Config
 
-from densevit.adapt.framing import LARGE, Framing, choose_framing
+from densevit.adapt.framing import LARGE, Framing, Windows, choose_framing
 from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
 from densevit.configure.parts import type_name
@@ -17,7 +18,7 @@ from densevit.tasks.base import Size, Split
 
 Steps = list[dict[str, Any]]
 
-JITTER, FOCUS = 1.4, 0.5
+JITTER, FOCUS = 1.25, 0.5
 LARGEST_TILE = 800
 # What a RandomWindow stands in for, and what may stay beside one.
 _GEOMETRY = re.compile(r"(Random(Choice)?)?Resize|RandomCrop|RandomChoice|RandomWindow|Pad")
@@ -32,24 +33,25 @@ def pipelines_of(config: Config, *splits: str) -> list[Steps]:
     return [steps for steps in (*(each["pipeline"] for each in sets), *variables) if steps]
 
 
-def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[str]) -> int:
-    """Returns the number of training windows that cover an image."""
-    task, rule = task_of(config), recipe_of(config)
+def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[str]) -> Windows:
+    task, rule = task_of(config), recipe_of(config, wishes.on_gpu)
     training, testing = (pipelines_of(config, name)[0] for name in ("train", "val"))
     resize = next((step for step in testing if type_name(step) == "Resize"), {})
     if not task.dense or wishes.own_pipelines or not _is_plain(config, training, testing):
         return _scale_all(config, wishes.size, changes)
     most = _largest_window(config, training, resize)
-    if rule.on_cpu and not wishes.on_gpu:
-        most = min(most[0], rule.on_cpu[0]), min(most[1], rule.on_cpu[0])
-    framing = choose_framing(task.extents(split), rule, min(most), wishes.size)
+    most = (rule.window, rule.window) if rule.window else most
+    framing = choose_framing(task.extents(split), rule, rule.side or min(most), wishes.size)
     is_tiled = framing.scale is None
     # A config that squashes images is made for that one size, and one that never resizes for their own.
     if not (is_tiled or resize.get("keep_ratio") or (wishes.size and not resize)):
         return _scale_all(config, wishes.size, changes)
     test_cfg = config.model.get("test_cfg") or {}
+    is_tiled = is_tiled or bool(rule.whole and prod(framing.seen) > rule.whole**2)
     if is_tiled:
         window = (min(*most, LARGEST_TILE),) * 2
+    elif rule.whole:
+        window = framing.window((LARGE, LARGE), 16)
     else:  # a model that slides may take no other size
         window = most if test_cfg.get("mode") == "slide" else framing.window(most)
     _train_on(config, framing, window)
@@ -59,10 +61,10 @@ def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[st
         f"A typical image is resized by {framing.zoom:.2g}, to {framing.seen[1]}x{framing.seen[0]}{things}. "
         f"Training takes windows of {window[1]}x{window[0]} (--size)."
     )
-    if is_tiled or max(framing.seen) > LARGE or max(framing.seen) > rule.reach * max(window):
+    if is_tiled or max(framing.seen) > LARGE:
         task.set_tiles(config, window)
         changes.append("Testing and prediction take the image in tiles of that size.")
-    return framing.windows(window)
+    return Windows(max(1, prod(framing.seen) // prod(window)), prod(window))
 
 
 def _is_plain(config: Config, training: Steps, testing: Steps) -> bool:
@@ -119,10 +121,10 @@ def _test_on(config: Config, framing: Framing) -> None:
         step.update(framing.resizing(ratio), keep_ratio=True)
 
 
-def _scale_all(config: Config, size: int | None, changes: list[str]) -> int:
-    """Multiplies every size in the pipelines, so that testing gets `size`. An image stays one window."""
+def _scale_all(config: Config, size: int | None, changes: list[str]) -> Windows:
+    """Multiplies every size in the pipelines, so that testing gets `size`."""
     if not size:
-        return 1
+        return Windows()
     tested = [
         step[key] for step in pipelines_of(config, "val")[0] for key in ("scale", "size") if step.get(key)
     ]
@@ -143,4 +145,4 @@ def _scale_all(config: Config, size: int | None, changes: list[str]) -> int:
     if "crop_size" in config:
         config.crop_size = scaled(config.crop_size)
     changes.append(f"Images are resized to {size} pixels in place of {before}, and every crop in step.")
-    return 1
+    return Windows()

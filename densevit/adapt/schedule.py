@@ -5,6 +5,7 @@ from bisect import bisect
 
 from mmengine import Config
 
+from densevit.adapt.framing import Windows
 from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import dicts_in
 
@@ -12,9 +13,9 @@ FEWEST_STEPS = 500
 VALIDATIONS = 10
 
 
-def adapt_schedule(config: Config, images: int, windows: int, wishes: Wishes, changes: list[str]) -> None:
-    """A batch and a number of steps that grow with the data. An epoch takes `windows` from each image."""
-    rule = recipe_of(config)
+def adapt_schedule(config: Config, images: int, windows: Windows, wishes: Wishes, changes: list[str]) -> None:
+    """A batch and a number of steps that grow with the data. An epoch covers each image once."""
+    rule = recipe_of(config, wishes.on_gpu)
     if images >= rule.enough and not wishes.epochs:
         return
     loader, optimizer = config.train_dataloader, config.optim_wrapper.get("optimizer", {})
@@ -23,18 +24,20 @@ def adapt_schedule(config: Config, images: int, windows: int, wishes: Wishes, ch
         batch = recipe_batch = loader.batch_size * passes
     else:
         batch = recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
-        if rule.on_cpu and not wishes.on_gpu:
-            batch = min(batch, rule.on_cpu[1])
-        elif images < rule.enough:
-            batch = min(batch, rule.batches[bisect((200, 2000), images)])
+        if images < rule.enough:
+            batch = min(batch, rule.batches[0 if rule.pixels else bisect((200, 2000), images)])
     if batch < recipe_batch and "lr" in optimizer:
         power = 1 if optimizer.get("type") == "SGD" else 0.5  # the usual rules for SGD and for Adam
         optimizer["lr"] = float(f"{optimizer['lr'] * (batch / recipe_batch) ** power:.2g}")
+    if rule.pixels and windows.pixels and not passes:  # the rate stays, as a step has as much to learn from
+        batch = min(batch, max(1, round(rule.pixels / windows.pixels)))
+    if rule.head_start:
+        config.setdefault("head_start", rule.head_start)
     loader.batch_size = min(loader.batch_size, batch)
     config.auto_scale_lr = dict(enable=False, base_batch_size=batch)
     loader.sampler = dict(type="InfiniteSampler", shuffle=True)
 
-    steps = math.ceil((wishes.epochs or rule.epochs) * images * windows / batch)
+    steps = math.ceil((wishes.epochs or rule.epochs) * images * windows.per_image / batch)
     if not wishes.epochs:
         steps = max(FEWEST_STEPS, 100 * math.ceil(steps / 100))
         steps = min(steps, config.train_cfg.get("max_iters") or steps)

@@ -36,6 +36,8 @@ class Wishes:
             raise UserError("--augment takes none or rotate, not both.")
 
 
-def recipe_of(config: Config) -> Recipe:
-    """The task's, with what the model's class states in `recipe`."""
-    return task_of(config).recipe._replace(**getattr(model_class(config, config.model), "recipe", {}))
+def recipe_of(config: Config, on_gpu: bool = True) -> Recipe:
+    """The task's, with what the model's class states in `recipe` and `cpu_recipe`."""
+    kind = model_class(config, config.model)
+    stated = getattr(kind, "recipe", {}) | ({} if on_gpu else getattr(kind, "cpu_recipe", {}))
+    return task_of(config).recipe._replace(**stated)

@@ -16,7 +16,7 @@ TOP_LEVEL = (
     *("model", "load_from", "resume", "tta_model", "tta_pipeline", "optim_wrapper", "param_scheduler"),
     *("auto_scale_lr", "randomness", "custom_hooks", "custom_imports", "default_hooks", "default_scope"),
     *("env_cfg", "launcher", "experiment_name", "log_level", "log_processor", "visualizer", "work_dir"),
-    *("find_unused_parameters", "model_wrapper_cfg", "sync_bn", "distil", "time_limit"),
+    *("find_unused_parameters", "model_wrapper_cfg", "sync_bn", "distil", "time_limit", "head_start"),
     *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type"),
 )
 

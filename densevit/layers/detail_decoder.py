@@ -1,57 +1,78 @@
 """A light decoder that joins what a backbone knows to the detail that only the image still has."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-STRIDES = (8, 4, 2)  # of its levels
-GRID = 16  # the stride at which it reads the backbone
+from densevit.layers.linear import Linear
+
+STRIDES = (16, 8, 4, 2)  # that of the tokens, and those that levels can have
 
 
-def conv_block(channels: int, width: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
-    layer = nn.Conv2d(channels, width, kernel, stride, (kernel - 1) // 2, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(width), nn.ReLU(inplace=True))
+def conv_block(channels: int, width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.GELU())
+
+
+class Unpatch(Linear):
+    """Makes `side` x `side` pixels of each token: a 1x1 convolution and a pixel shuffle, channels last."""
+
+    def __init__(self, channels: int, width: int, side: int) -> None:
+        super().__init__(channels, side * side * width)
+        self.side, self.width = side, width
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        side, (batch, _, height, width) = self.side, tokens.shape
+        x = super().forward(tokens.permute(0, 2, 3, 1)).reshape(batch, height, width, side, side * self.width)
+        return x.transpose(2, 3).reshape(batch, height * side, width * side, self.width).permute(0, 3, 1, 2)
 
 
 class DetailDecoder(nn.Module):
-    """Mixes the backbone's maps, and enlarges them to strides 8, 4 and 2, adding a small CNN's at each.
+    """Mixes the backbone's maps into tokens, and enlarges those to levels, adding a small CNN's map to each.
 
     Args:
         in_channels: Those of the backbone's maps, which may have any strides.
         bands: Those of the image, whose sides are multiples of 16.
-        widths: Those of the levels.
-        levels: How many of them to return, coarsest first.
+        widths: One for each of `STRIDES`.
+        strides: Those of the levels, each half the one before.
     """
 
     compiled_methods = ("forward",)
 
-    def __init__(self, in_channels: Sequence[int], bands: int, widths: Sequence[int], levels: int) -> None:
+    def __init__(
+        self, in_channels: Sequence[int], bands: int, widths: Sequence[int], strides: Sequence[int]
+    ) -> None:
         super().__init__()
-        top = widths[0]
-        self.mix = nn.Sequential(
-            conv_block(sum(in_channels), 2 * top, 1), nn.Conv2d(2 * top, 4 * top, 1), nn.PixelShuffle(2)
-        )
+        first = STRIDES.index(strides[0])
+        rising, levels = widths[: first - 1 : -1], widths[first : first + len(strides)]
+        self.mix = nn.Sequential(Linear(sum(in_channels), widths[0]), nn.GELU())
+        self.unpatch = Unpatch(widths[0], levels[0], STRIDES[0] // strides[0])
         # An even kernel keeps each cell's centre where bilinear resizing expects it.
-        rising = zip((bands, *widths[:0:-1]), widths[::-1], strict=True)
-        self.stem = nn.ModuleList(conv_block(before, width, 4, 2) for before, width in rising)
-        self.narrow = nn.ModuleList(nn.Conv2d(widths[n - 1], widths[n], 1) for n in range(1, levels))
-        self.fuse = nn.ModuleList(conv_block(width, width) for width in widths[:levels])
+        self.stem = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(before, width, 4, 2, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True))
+            for before, width in pairwise((bands, *rising))
+        )
+        self.narrow = nn.ModuleList(nn.Conv2d(*pair, 1) for pair in pairwise(levels))
+        self.fuse = nn.ModuleList(conv_block(width, width) for width in levels)
 
     def forward(self, images: Tensor, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The tokens as a map, and then the levels."""
         details = [images.contiguous(memory_format=torch.channels_last)]
         for block in self.stem:
             details.append(block(details[-1]))
-        grid = [side // GRID for side in images.shape[2:]]
-        tokens = torch.cat([_on_grid(each, grid) for each in maps], dim=1)
-        x = self.mix(tokens.contiguous(memory_format=torch.channels_last))
-        levels = [self.fuse[0](details.pop() + x)]
+        grid = [side // STRIDES[0] for side in images.shape[2:]]
+        tokens = torch.cat([_on_grid(each, grid).permute(0, 2, 3, 1) for each in maps], dim=3)
+        tokens = self.mix(tokens).permute(0, 3, 1, 2)
+        levels = [self.fuse[0](details.pop() + self.unpatch(tokens))]
         for narrow, fuse in zip(self.narrow, self.fuse[1:], strict=True):
-            x = narrow(levels[-1])
-            x = F.interpolate(x, scale_factor=2.0, mode="bilinear").to(x.dtype)
-            levels.append(fuse(details.pop() + x))
-        return tuple(levels)
+            levels.append(fuse(details.pop() + doubled(narrow(levels[-1]))))
+        return tokens, *levels
+
+
+def doubled(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2.0, mode="bilinear").to(x.dtype)
 
 
 def _on_grid(x: Tensor, grid: list[int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from math import ceil, inf
+from math import ceil
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -47,9 +47,14 @@ class Recipe(NamedTuple):
     adamw: tuple[float, float]  # a transformer backbone's learning rate and weight decay
     # Small things are enlarged to the first of these sizes, in pixels, and not shrunk below the second.
     detail: tuple[float, float] = (0, 0)
-    reach: float = inf  # an image that is this many training windows long is tested in tiles
     balance: float = 0  # a class's weight in the loss falls with this power of its pixels
-    on_cpu: tuple[int, int] | None = None  # the largest window and batch where there is no GPU
+    # For a model whose features change with the input's size, and which must be tested as it was trained:
+    # images are taken whole up to the area of a square of this side, and otherwise in tiles.
+    whole: int | None = None
+    side: int | None = None  # in place of the config's short side
+    window: int | None = None  # in place of the config's crop
+    pixels: int | None = None  # in a step; in place of `batches`
+    head_start: int = 0
 
 
 class Extents(NamedTuple):

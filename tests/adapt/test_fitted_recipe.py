@@ -5,7 +5,10 @@ import pytest
 from labelled import bands, coco, init, photo, save, split_of, write_coco, write_pairs
 from mmengine.registry import DefaultScope
 
+import densevit
+from densevit.adapt.checks import survey_config
 from densevit.adapt.framing import choose_framing
+from densevit.configure.loading import load_config
 from densevit.configure.parts import type_name
 from densevit.tasks import task_of
 from densevit.tasks.base import Extents, Recipe
@@ -21,6 +24,11 @@ def step(config, split, name):
 def sample(config, split):
     with DefaultScope.overwrite_default_scope(config.default_scope):
         return split_of(config, split)[0]
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 
 @pytest.fixture
@@ -54,9 +62,21 @@ def test_the_scale_follows_the_images_and_the_things_in_them(image, thing, zoom,
     assert (framing.zoom, framing.scale is None) == (zoom, is_tiled)
 
 
-def test_a_stripe_is_as_wide_as_it_is(tmp_path):
-    from densevit.adapt.checks import survey_config
+def test_one_thin_class_among_many_enlarges_less():
+    things = [(0, label, size) for label, size in enumerate([2.5, 40, 40, 40])]
+    assert choose_framing(Extents(np.array([(512, 512)]), things), RULE, 512, None).zoom == 1.25
 
+
+@pytest.mark.parametrize(("size", "window", "batch"), [(384, (256, 384), 3), (960, (256, 256), 4)])
+def test_a_light_model_is_tested_as_it_is_trained(masks, size, window, batch):
+    config = densevit.init("segmentation", masks.parent / "new.py", data_root=masks, size=size)
+    config = load_config(config)
+    assert step(config, "train", "RandomWindow").crop_size == window
+    assert config.model.test_cfg.get("crop_size") == (window if size > 512 else None)
+    assert config.train_dataloader.batch_size == batch
+
+
+def test_a_stripe_is_as_wide_as_it_is(tmp_path):
     write_pairs(tmp_path / "data", bands([0] * 7 + [1] + [0] * 8), count=5)
     config = init("segmentation", tmp_path / "data")
     things = task_of(config).extents(survey_config(config, ["train"])[0][0]).things

@@ -4,6 +4,7 @@ import pytest
 from labelled import coco, init, named_boxes, perfect_scores, photo, save, split_of, square, write_coco
 
 from densevit.adapt.checks import check_config
+from densevit.adapt.framing import Windows
 from densevit.adapt.schedule import adapt_schedule
 from densevit.adapt.wishes import Wishes
 from densevit.configure.loading import load_config
@@ -184,7 +185,7 @@ def test_folders_that_are_not_one_coco_set_get_a_message(root):
 @pytest.mark.parametrize(("images", "steps", "batch"), [(10, 500, 4), (500, 3200, 8), (10_000, 31_300, 16)])
 def test_the_schedule_grows_with_the_data(images, steps, batch):
     config = load_config("detr_r50_coco")
-    adapt_schedule(config, images, 1, Wishes(), [])
+    adapt_schedule(config, images, Windows(), Wishes(), [])
     assert (config.train_cfg.max_iters, config.auto_scale_lr.base_batch_size) == (steps, batch)
     assert (
         config.param_scheduler[0].end
@@ -196,5 +197,5 @@ def test_the_schedule_grows_with_the_data(images, steps, batch):
 
 def test_the_published_schedule_stays_for_data_of_its_size():
     config = load_config(START)
-    adapt_schedule(config, 118_287, 1, Wishes(), [])
+    adapt_schedule(config, 118_287, Windows(), Wishes(), [])
     assert config.to_dict() == load_config(START).to_dict()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from copy import deepcopy
 from itertools import count
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from densevit.adapt import framing
 from densevit.configure.loading import load_config
 from densevit.data.scenes import write_scenes
 from densevit.engine.training import pacing
+from densevit.engine.training.head_start import HeadStart
 from densevit.errors import UserError
 from densevit.tasks.detection.detections import Detections, Mask
 from densevit.tasks.detection.tiles import detect_in_tiles
@@ -88,11 +90,29 @@ def test_a_timed_run_resumes_exactly(tmp_path, monkeypatch):
             shutil.copytree(work, copy)
 
     monkeypatch.setattr(saving.Saver, "after_step", interrupt)
-    run("detection", data, work, size=64, minutes=1)
-    with pytest.raises(UserError, match="began with --minutes 1,"):
-        run("detection", data, copy, resume=True, minutes=2)
+    run("detection", data, work, size=64, minutes=2)
+    with pytest.raises(UserError, match="began with --minutes 2,"):
+        run("detection", data, copy, resume=True, minutes=3)
     run("detection", None, copy, resume=True, cfg_options=None)
     assert_same_run(newest(work), newest(copy))
+
+
+def test_the_head_start_trains_the_new_layers_alone_and_follows_from_the_seed(tmp_path, monkeypatch):
+    data, moved = write_rectangles(tmp_path / "data", train=4, val=1), set()
+    run_it = HeadStart.run
+
+    def watched(self, *arguments):
+        before = deepcopy(self.model.state_dict())
+        run_it(self, *arguments)
+        moved.update(k.split(".")[0] for k, v in self.model.state_dict().items() if not v.equal(before[k]))
+
+    monkeypatch.setattr(HeadStart, "run", watched)
+    first = run("detection", data, tmp_path / "work", size=64, epochs=3)
+    assert moved == {"decoder", "head", "mask_head"}
+    densevit.train(
+        tmp_path / "work" / "last_config.py", work_dir=tmp_path / "again", device="cpu", precision="fp32"
+    )
+    assert_same_run(newest(first.checkpoint.parent), newest(tmp_path / "again"))
 
 
 def test_a_long_validation_is_thinned():

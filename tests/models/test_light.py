@@ -6,10 +6,10 @@ import torch
 from mmdet.models.losses import GIoULoss, QualityFocalLoss
 from tiny_light import tiny_light
 from torch.nn import functional as F
-from torchvision.ops import roi_align
+from torchvision.ops import box_iou, roi_align
 
 from densevit.models.detection.light_heads import MASK_SIDE, BoxMaskHead, CellHead
-from densevit.models.detection.light_loss import BOX_WEIGHT, CELLS_PER_OBJECT, CellLoss, masks_in_boxes
+from densevit.models.detection.light_loss import BOX_WEIGHT, CellLoss, masks_in_boxes
 from densevit.ops import backend
 from densevit.ops.attention import attention
 from densevit.tasks import task_of
@@ -19,17 +19,16 @@ LABELS = torch.tensor([[0, 1, -1]])
 
 
 def cells():
-    return CellHead(8, 2)(torch.randn(1, 8, 8, 12))
+    return CellHead(4, 8, 2)(torch.randn(1, 4, 4, 6), torch.randn(1, 8, 8, 12))
 
 
 def test_each_object_gets_cells_however_small_and_padding_gets_none():
     found = cells()
-    given = CellLoss().assign(found, BOXES, LABELS)
+    given = CellLoss().assign(found.centres, BOXES, LABELS)
     taken = given.shares[0] > 0
     large, small, padding = (found.centres[taken & (given.objects[0] == n)] for n in range(3))
-    assert len(large) == CELLS_PER_OBJECT
+    assert len(large) > len(small) > 0
     assert ((large > BOXES[0, 0, :2]) & (large < BOXES[0, 0, 2:])).all()
-    assert len(small) > 0
     assert (small - torch.tensor([62, 22])).abs().max() < 8
     assert len(padding) == 0
 
@@ -37,10 +36,13 @@ def test_each_object_gets_cells_however_small_and_padding_gets_none():
 def test_the_losses_are_mmdet_s():
     found = cells()
     losses, given = CellLoss().of(found, BOXES, LABELS)
-    quality, objects = given.qualities[0], given.objects[0]
-    labels, total = LABELS[0, objects].where(quality > 0, 2), quality.sum().clamp(min=1)
+    weights, objects = given.weights[0], given.objects[0]
+    quality = box_iou(found.boxes[0].detach(), BOXES[0, objects]).diag()
+    labels, total = LABELS[0, objects].where(weights > 0, 2), (weights > 0).sum()
     classes = QualityFocalLoss()(found.logits[0], (labels, quality), avg_factor=total)
-    boxes = GIoULoss(loss_weight=BOX_WEIGHT)(found.boxes[0], BOXES[0, objects], quality, avg_factor=total)
+    boxes = GIoULoss(loss_weight=BOX_WEIGHT)(
+        found.boxes[0], BOXES[0, objects], weights, avg_factor=weights.sum()
+    )
     torch.testing.assert_close(
         [losses["loss_cls"], losses["loss_bbox"]], [classes, boxes], rtol=1e-4, atol=1e-6
     )

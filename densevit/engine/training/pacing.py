@@ -5,10 +5,11 @@ ordinary one, which resumes exactly.
 """
 
 import time
-from collections.abc import Mapping
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil, isfinite
 from typing import Any
 
@@ -19,8 +20,10 @@ from mmengine.dist import all_gather_object
 from densevit.adapt.schedule import VALIDATIONS, set_length
 from densevit.console import quiet, say, warn
 from densevit.engine.batches.step_loader import StepLoader
+from densevit.engine.batches.workers import Batch
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.step import TrainStep
+from densevit.engine.training.head_start import HeadStart
 from densevit.errors import UserError, require_count
 
 FEWEST_STEPS = 10
@@ -57,24 +60,30 @@ class Pace:
     step: float
     validation: float
     saving: float
+    head_start: Callable[[int], float] = lambda steps: 0.0  # for a run of so many steps
 
     @classmethod
     def measure(
-        cls, step: TrainStep, loader: StepLoader, validation: Evaluation | None, budget: Budget
+        cls,
+        step: TrainStep,
+        loader: StepLoader,
+        validation: Evaluation | None,
+        head_start: HeadStart | None,
+        budget: Budget,
     ) -> "Pace":
         """`step` and `loader` are used up. The model stays as it is."""
         patience = min(max(3.0, 0.6 * (budget.minutes or 0)), 30)
-        saved = 4 * sum(
-            parameter.nbytes for parameter in step.model.parameters()
-        )  # with moments and best.pth
-        return cls(
-            _time_steps(step, loader, patience),
-            _time_validation(validation) if validation else 0.0,
-            0.5 + saved / _SAVED_BYTES_A_SECOND,
-        )
+        saved = 4 * sum(each.nbytes for each in step.model.parameters())  # with moments and best.pth
+        checking = _time_validation(validation) if validation else 0.0
+        with closing(loader.take(10**9)) as batches:
+            pace = cls(_time_steps(step, batches, patience), checking, 0.5 + saved / _SAVED_BYTES_A_SECOND)
+            return replace(pace, head_start=_time_head_start(head_start, batches)) if head_start else pace
+
+    def training(self, steps: int) -> float:
+        return steps * self.step + self.head_start(steps)
 
     def announce(self, steps: int, validations: int) -> None:
-        seconds = steps * self.step + validations * (self.validation + self.saving)
+        seconds = self.training(steps) + validations * (self.validation + self.saving)
         say(
             f"The {steps:,} steps will take about {_duration(seconds)} here. --minutes M fits the run into M."
         )
@@ -86,7 +95,8 @@ class Pace:
         every = max(1, ceil(self.validation / (2 * allowed)))
         each = self.validation / every + self.saving
         validations = min(max(1, int(allowed / each)), VALIDATIONS)
-        steps = int((left - validations * each) / self.step)
+        steps = bisect(range(1, 10**9), left - validations * each, key=self.training)
+        steps = min(all_gather_object(steps))
         if steps < FEWEST_STEPS:
             steps = FEWEST_STEPS
             warn(f"A step takes {self.step:.2g} s here, so even the fewest, {steps}, overrun --minutes.")
@@ -115,7 +125,7 @@ def keep_schedule(config: Config, stored: Mapping[str, Any], minutes: float | No
         config.time_limit = dict(limit)
 
 
-def _time_steps(step: TrainStep, loader: StepLoader, patience: float) -> float:
+def _time_steps(step: TrainStep, batches: Iterator[list[Batch]], patience: float) -> float:
     for group in step.optimizer.param_groups:
         group["lr"] = 0.0
     step.model.train()
@@ -123,16 +133,26 @@ def _time_steps(step: TrainStep, loader: StepLoader, patience: float) -> float:
     # A GPU's first steps choose kernels and record graphs, while the loader runs ahead.
     warm_up, stint = (32, 8) if step.device.type == "cuda" else (1, 1)
     times: list[float] = []
-    with closing(loader.take(10**9)) as batches:
-        while not times or max(all_gather_object(times[-1] - times[0])) < patience:
-            for _ in range(stint if times else warm_up):
-                skipped = step(next(batches))["skipped"]
-            skipped.item()  # waits for the device
-            times.append(time.monotonic())
+    while not times or max(all_gather_object(times[-1] - times[0])) < patience:
+        for _ in range(stint if times else warm_up):
+            skipped = step(next(batches))["skipped"]
+        skipped.item()  # waits for the device
+        times.append(time.monotonic())
     with torch.no_grad():
         for buffer, value in buffers.items():
             buffer.copy_(value)
     return max(all_gather_object((times[-1] - times[0]) / (len(times) - 1) / stint))
+
+
+def _time_head_start(head_start: HeadStart, batches: Iterator[list[Batch]]) -> Callable[[int], float]:
+    head_start.keep(next(batches)[0])
+    began = time.monotonic()
+    for _ in range(3):
+        head_start.keep(next(batches)[0])
+    keeping = (time.monotonic() - began) / 3
+    with head_start.stepping(0) as (step, kept):
+        each = _time_steps(step, kept, 1.0)
+    return lambda steps: keeping * head_start.batches(steps) + each * head_start.steps(steps)
 
 
 def _time_validation(validation: Evaluation) -> float:

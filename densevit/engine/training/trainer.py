@@ -28,6 +28,7 @@ from densevit.engine.runner import Runner
 from densevit.engine.step import TrainStep
 from densevit.engine.training.best_report import BestReport
 from densevit.engine.training.fingerprint import fingerprints
+from densevit.engine.training.head_start import HeadStart
 from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
 from densevit.engine.training.pacing import Budget, Pace
@@ -35,6 +36,7 @@ from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.saving import Saver
 from densevit.engine.training.starting import start
 from densevit.engine.training.state import TrainState
+from densevit.engine.training.teaching import Teaching
 from densevit.engine.work_folder import LAST_CONFIG
 from densevit.errors import UserError
 from densevit.files import replacing
@@ -83,12 +85,16 @@ class Trainer(Runner):
         path.compile(self._workload(step.model, loader))
         if config.get("val_dataloader"):
             self._val_loop = self.build_evaluation("val", "fp32")
+        is_new = config.get("head_start") and not resumed and not isinstance(origin, Teaching)
+        head_start = HeadStart(config, step.model, self.precision) if is_new else None
         if self.budget:
             with path.active():
-                self._pace(self.budget, loader)
+                self._pace(self.budget, loader, head_start)
         if self.val_loop:
             self.val_loop.every = (config.get("time_limit") or {}).get("val_every", 1)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
+        if head_start:  # before any hook copies the model
+            head_start.run(self._spare(loader), state.max_iters)
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
         saver = Saver(
             state, self.folder, saving, partial(self._snapshot, step, loader), task_of(config).scores
@@ -118,11 +124,14 @@ class Trainer(Runner):
         self.visualizer.close()
         return self.model
 
-    def _pace(self, budget: Budget, loader: StepLoader) -> None:
+    def _spare(self, loader: StepLoader) -> StepLoader:
+        """Other samples than the run's, which it leaves as they are."""
+        return StepLoader(loader.source, loader.plan, self.rank, self.seed + 1, 0, self.device)
+
+    def _pace(self, budget: Budget, loader: StepLoader, head_start: HeadStart | None) -> None:
         config = self.cfg
-        spare = StepLoader(loader.source, loader.plan, self.rank, self.seed, 0, self.device)
         step = TrainStep(self.model, config.optim_wrapper, self.precision)
-        pace = Pace.measure(step, spare, self.val_loop, budget)
+        pace = Pace.measure(step, self._spare(loader), self.val_loop, head_start, budget)
         self.model.train()
         if budget.minutes:
             pace.fit(config, budget)

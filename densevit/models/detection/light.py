@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.models.detection.graphs import Candidates, padded
-from densevit.models.detection.light_heads import BoxMaskHead, CellHead, Cells
+from densevit.models.detection.light_heads import MASK_STRIDE, STRIDE, BoxMaskHead, CellHead, Cells
 from densevit.models.detection.light_loss import Assignment, CellLoss, masks_in_boxes
 from densevit.models.detection.sampling import gather_boxes
 from densevit.models.detection.suppression import image_limits
-from densevit.models.light import Light
+from densevit.models.light import WIDTHS, Light
 from densevit.ops.overlaps import nms_mask
 from densevit.ops.paste_masks import paste_masks
 from densevit.ops.upload import upload
@@ -34,12 +34,13 @@ class LightDetector(Light, BaseDetector):
     """A backbone, a `DetailDecoder` of these `widths`, a `CellHead`, and if `mask_head` a `BoxMaskHead`."""
 
     class_argument = "num_classes"
+    fixed_counts = True
 
     def __init__(
         self,
         backbone: Mapping[str, Any],
         num_classes: int = 80,
-        widths: tuple[int, ...] = (128, 64, 32),
+        widths: tuple[int, ...] = WIDTHS,
         mask_head: bool = False,
         test_cfg: Mapping[str, Any] | None = None,
         data_preprocessor: Mapping[str, Any] | None = None,
@@ -49,25 +50,25 @@ class LightDetector(Light, BaseDetector):
         self.num_classes = num_classes
         self.test_cfg: dict[str, Any] = TEST_CFG | dict(test_cfg or {})
         self.backbone = HOST_MODELS.build(backbone)
-        self.add_decoder(widths, 2 if mask_head else 1)
-        self.head = CellHead(widths[0], num_classes)
-        self.mask_head = BoxMaskHead(*widths[:2]) if mask_head else None
+        self.add_decoder(widths, (STRIDE, MASK_STRIDE) if mask_head else (STRIDE,))
+        self.head = CellHead(*widths[:2], num_classes)
+        self.mask_head = BoxMaskHead(*widths[1:3]) if mask_head else None
         self.criterion = CellLoss()
 
     def _forward(self, images: Tensor, samples: list[DetDataSample] | None = None) -> tuple[Tensor, Tensor]:
         """Every cell's logits and box."""
-        return self.head(self.extract_feat(images)[0])[:2]
+        return self.head(*self.extract_feat(images)[:2])[:2]
 
     def loss(self, images: Tensor, samples: list[DetDataSample]) -> dict[str, Tensor]:
         levels, truths = self.extract_feat(images), [sample.gt_instances for sample in samples]
-        cells = self.head(levels[0])
+        cells = self.head(*levels[:2])
         most = max(1, *map(len, truths))
         boxes = [F.pad(get_box_tensor(each.bboxes), (0, 0, 0, most - len(each))) for each in truths]
         labels = [F.pad(each.labels, (0, most - len(each)), value=-1) for each in truths]
         with torch.autocast(images.device.type, enabled=False):
             losses, given = self.criterion.of(cells, torch.stack(boxes), torch.stack(labels))
         if self.mask_head:
-            losses["loss_mask"] = self._mask_loss(images, levels[1], cells, given, truths)
+            losses["loss_mask"] = self._mask_loss(images, levels[2], cells, given, truths)
         return losses
 
     def _mask_loss(
@@ -95,7 +96,7 @@ class LightDetector(Light, BaseDetector):
         `limits` [batch, 1, 4] are the images' ends. Spare rows have a score of 0.
         """
         levels, settings = self.extract_feat(images), self.test_cfg
-        cells = self.head(levels[0])
+        cells = self.head(*levels[:2])
         is_inside = (cells.centres < limits[..., :2]).all(2, keepdim=True)
         candidates = max(settings["nms_pre"], settings["max_per_img"])
         # The padding gives a small image as many candidates as any other.
@@ -114,7 +115,7 @@ class LightDetector(Light, BaseDetector):
         found = dict(boxes=gather_boxes(visible, best), scores=scores, labels=labels.gather(1, best))
         if self.mask_head:
             features = _rows(cells.features, places.gather(1, best))
-            found["masks"] = self.mask_head(levels[1], features, found["boxes"]).sigmoid()
+            found["masks"] = self.mask_head(levels[2], features, found["boxes"]).sigmoid()
         return found
 
     def exported(self, images: Tensor) -> dict[str, Tensor]:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from densevit.layers.detail_decoder import STRIDES, conv_block
+from densevit.layers.detail_decoder import STRIDES, Unpatch, conv_block
 from densevit.layers.linear import Linear
 
-STRIDE = STRIDES[0]
+STRIDE, MASK_STRIDE = STRIDES[1:3]
 MASK_SIDE, MASK_WIDTH = 28, 32
 _FIRST_REACH, _MOST_GROWTH = 4 * STRIDE, 5  # a box's sides start this far from its cell, and reach e^5 of it
 _FIRST_LOGIT = -4.0  # nearly all cells are background
@@ -29,16 +29,18 @@ class CellHead(nn.Module):
 
     compiled_methods = ("forward",)
 
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, token_width: int, width: int, classes: int) -> None:
         super().__init__()
-        self.tower = nn.Sequential(conv_block(width, width), conv_block(width, width))
+        self.tower = conv_block(width, width)
+        # Rare classes are learnt in far fewer steps when tokens have a say of their own.
+        self.token_classes = Unpatch(token_width, classes, STRIDES[0] // STRIDE)
         self.classes, self.sides = nn.Linear(width, classes), nn.Linear(width, 4)
         for layer, bias in ((self.classes, _FIRST_LOGIT), (self.sides, 0.0)):
             nn.init.normal_(layer.weight, std=0.01)
             nn.init.constant_(layer.bias, bias)
 
-    def forward(self, level: Tensor) -> Cells:
-        features = self.tower(level).flatten(2).transpose(1, 2)
+    def forward(self, tokens: Tensor, level: Tensor) -> Cells:
+        features = (level + self.tower(level)).flatten(2).transpose(1, 2)
         down, across = (torch.arange(side, device=level.device) for side in level.shape[2:])
         centres = (
             torch.stack(torch.meshgrid(down, across, indexing="ij")[::-1], 2).flatten(0, 1) + 0.5
@@ -49,6 +51,7 @@ class CellHead(nn.Module):
                 self.classes(exact),
                 self.sides(exact).clamp(max=_MOST_GROWTH).exp() * _FIRST_REACH,
             )
+        logits = logits + self.token_classes(tokens).flatten(2).transpose(1, 2)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=2)
         return Cells(logits, boxes, centres, features)
 
@@ -70,7 +73,7 @@ class BoxMaskHead(nn.Module):
     def forward(self, level: Tensor, features: Tensor, boxes: Tensor) -> Tensor:
         """Logits [batch, N, 28, 28], for the `features` of N cells and their boxes."""
         x, y = points_in(boxes)
-        x, y = (2 * at / (STRIDES[1] * side) - 1 for at, side in ((x, level.shape[3]), (y, level.shape[2])))
+        x, y = (2 * at / (MASK_STRIDE * side) - 1 for at, side in ((x, level.shape[3]), (y, level.shape[2])))
         grid = torch.stack([x + torch.zeros_like(y), y + torch.zeros_like(x)], dim=4).flatten(1, 2)
         inside = F.grid_sample(self.pixels(level).to(grid.dtype), grid, align_corners=False)
         inside = inside.transpose(1, 2).reshape(-1, MASK_SIDE, MASK_WIDTH, MASK_SIDE).transpose(1, 2)

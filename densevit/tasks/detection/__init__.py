@@ -38,7 +38,7 @@ _KEEPS_SIZE = re.compile(r"(Load|Filter)Annotations|RandomFlip|PhotoMetricDistor
 class DetectionTask(Task):
     name = "detection"
     # AdamW as in the Swin and MPViT papers
-    recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05), detail=(20, 28))
+    recipe = Recipe(20_000, 50, (4, 8, 16), adamw=(1e-4, 0.05), detail=(16, 22))
     metric, points = "mAP", 100
     scores: ClassVar = {"bbox_mAP": "box AP", "segm_mAP": "mask AP"}
     records = CocoResults
