@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from mmengine.dist import is_main_process
+from mmengine.dist import get_world_size, is_main_process
 from PIL import Image
 
 from densevit.checkpoints.format import score_threshold
@@ -30,7 +30,9 @@ class Reporter:
         self.root = os.path.abspath(test_set_of(trained.config).get("data_root") or "")
         split, count = tested_split(trained.config), len(loop.dataloader.dataset)
         self.data = f"the {split} split: {count:,} image{'s' * (count != 1)} in {self.root}"
-        self.data = f"one batch in {loop.every} of " * (loop.every > 1) + self.data
+        if loop.every > 1:
+            scored = sum(map(len, list(loop.dataloader.batch_sampler)[:: loop.every])) * get_world_size()
+            self.data = f"{scored:,} images of {self.data}"
         self.metric = next(
             (each for each in loop.evaluator.metrics if isinstance(each, Reviewer)), Reviewer()
         )

@@ -118,7 +118,7 @@ def test_the_head_start_trains_the_new_layers_alone_and_follows_from_the_seed(tm
 def test_a_long_validation_is_thinned():
     config = load_config("segmentation")
     budget = pacing.Budget(10, pacing.time.monotonic())
-    pacing.Pace(step=0.5, validation=900, saving=1).fit(config, budget)
+    pacing.Pace(step=0.5, validation=900, saving=1).fit(config, budget, 1000)
     every, schedule = config.time_limit.val_every, config.train_cfg
     validations = -(-schedule.max_iters // schedule.val_interval)
     assert 570 < schedule.max_iters * 0.5 + validations * (900 / every + 1) < 600

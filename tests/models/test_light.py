@@ -75,6 +75,13 @@ def test_every_parameter_learns_at_any_size(task):
     ] == []
 
 
+def test_logits_leave_out_the_padding():
+    model = tiny_light("segmentation")[1].eval()
+    images = torch.randn(1, 3, 38, 50)
+    assert torch.equal(model(images), model(F.pad(images, (0, 14, 0, 10)))[:, :, :19, :25])
+    assert model.decode_head(model.extract_feat(images)).shape[2:] == (19, 25)
+
+
 def test_a_batch_without_objects_still_reaches_every_parameter():
     config, model = tiny_light("detection")
     batch = task_of(config).random_batch(config, 2, (64, 64), True)

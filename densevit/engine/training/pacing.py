@@ -26,7 +26,7 @@ from densevit.engine.step import TrainStep
 from densevit.engine.training.head_start import HeadStart
 from densevit.errors import UserError, require_count
 
-FEWEST_STEPS = 10
+FEWEST_STEPS, FEWEST_VAL_BATCHES = 10, 20
 MOST_MINUTES = 10**5
 VALIDATION_SHARE = 0.08  # of the time; a single validation may take twice that, and is thinned beyond it
 _SPARE_SHARE, _SPARE_SECONDS = 0.02, 6  # for imports that came before the clock, and for the last files
@@ -88,11 +88,11 @@ class Pace:
             f"The {steps:,} steps will take about {_duration(seconds)} here. --minutes M fits the run into M."
         )
 
-    def fit(self, config: Config, budget: Budget) -> None:
+    def fit(self, config: Config, budget: Budget, val_batches: int) -> None:
         """Writes the schedule that fills the time into the config, and `time_limit`, which says so."""
         left = budget.seconds_left()
         allowed = VALIDATION_SHARE * max(left, 1)
-        every = max(1, ceil(self.validation / (2 * allowed)))
+        every = max(1, min(ceil(self.validation / (2 * allowed)), val_batches // FEWEST_VAL_BATCHES))
         each = self.validation / every + self.saving
         validations = min(max(1, int(allowed / each)), VALIDATIONS)
         steps = bisect(range(1, 10**9), left - validations * each, key=self.training)
@@ -107,7 +107,7 @@ class Pace:
             f"{self.step:.2g} s and {validations} validation{'s' * (validations > 1)}."
         )
         if every > 1:
-            say(f"Validation takes one batch in {every}, since all would need {_duration(self.validation)}.")
+            say(f"To save time, validation takes {ceil(val_batches / every):,} of {val_batches:,} batches.")
 
 
 def keep_schedule(config: Config, stored: Mapping[str, Any], minutes: float | None) -> None:

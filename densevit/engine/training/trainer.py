@@ -134,7 +134,7 @@ class Trainer(Runner):
         pace = Pace.measure(step, self._spare(loader), self.val_loop, head_start, budget)
         self.model.train()
         if budget.minutes:
-            pace.fit(config, budget)
+            pace.fit(config, budget, len(self.val_dataloader) if self.val_loop else 0)
             vars(self).pop("config_text", None)
             self.dump_config()
         else:

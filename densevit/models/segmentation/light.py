@@ -27,9 +27,9 @@ class LightSegmentor(Light, EncoderDecoder):
         super().__init__(decode_head=dict(decode_head, in_channels=[widths[0], *widths[2:]]), **options)
         self.add_decoder(widths, LEVELS)
 
-    def _forward(self, inputs: Tensor, data_samples: Any = None) -> Tensor:
-        """Logits at stride 2, without those of any padding."""
-        return super()._forward(inputs)[:, :, : (inputs.shape[2] + 1) // 2, : (inputs.shape[3] + 1) // 2]
+    def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The images come last, for the head to leave out what is only padding."""
+        return *super().extract_feat(images), images
 
 
 @MODELS.register_module()
@@ -46,5 +46,6 @@ class LightHead(CoarseLossHead):
         self.level_classes = nn.Conv2d(in_channels[1], self.out_channels, 1)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        tokens, level, finest = inputs
-        return doubled(self.token_classes(tokens) + self.level_classes(level)) + self.conv_seg(finest)
+        tokens, level, finest, images = inputs
+        logits = doubled(self.token_classes(tokens) + self.level_classes(level)) + self.conv_seg(finest)
+        return logits[:, :, : (images.shape[2] + 1) // 2, : (images.shape[3] + 1) // 2]
