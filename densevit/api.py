@@ -73,8 +73,9 @@ def init(
 
     out = Path(out).expanduser()
     check_new(out)
-    flags = dict(backbone=backbone, data_root=data_root, images=images, labels=labels, format=format)
-    flags |= dict(splits=splits, size=size, epochs=epochs, augment=augment, cfg_options=cfg_options, out=out)
+    flags: dict[str, Any] = dict(backbone=backbone, data_root=data_root, images=images, labels=labels)
+    flags |= dict(format=format, splits=splits, size=size, epochs=epochs, augment=augment)
+    flags |= dict(cfg_options=cfg_options, out=out)
     new, changes, findings = _fitted("init", config, flags, "auto")
     origin = config if isinstance(config, str | os.PathLike) else "a Config"
     write_config(new, out, [f"Written by `densevit init` from {origin}.", *(f"- {c}" for c in changes)])
@@ -233,8 +234,8 @@ def train(
             str(device),
             precision,
             compile,
-            budget if minutes or from_a_folder else None,
-            from_a_folder,
+            budget=budget if minutes or from_a_folder else None,
+            report=from_a_folder,
         )
     best = Path(loaded.work_dir, "best.pth")
     if not best.exists():

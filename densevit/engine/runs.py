@@ -40,6 +40,7 @@ def train(
     device: str = "auto",
     precision: str = "auto",
     compilation: str = "auto",
+    *,
     budget: Budget | None = None,
     report: bool = False,
 ) -> Path:
@@ -57,7 +58,9 @@ def train(
                     "The processes found different checkpoints. Use a folder that all machines share."
                 )
             if resumed:
-                keep_schedule(config, stored_config(resumed.checkpoint) or {}, budget and budget.minutes)
+                keep_schedule(
+                    config, stored_config(resumed.checkpoint) or {}, budget.minutes if budget else None
+                )
             trainer = Trainer(config, chosen, precision, compilation, resumed, budget)
             for note in notes:
                 say(note)

@@ -27,7 +27,7 @@ class Light:
     def add_decoder(self, widths: tuple[int, ...], strides: tuple[int, ...]) -> None:
         if not hasattr(self.backbone, "out_channels") or len(widths) != len(STRIDES):
             raise UserError(f"{type(self).__name__} takes one of densevit's backbones, and four widths.")
-        self.decoder = DetailDecoder(self.backbone.out_channels, bands_of(self), widths, strides)
+        self.decoder = DetailDecoder(self.backbone.out_channels, bands_of(self.backbone), widths, strides)
 
     def extract_feat(self, images: Tensor) -> tuple[Tensor, ...]:
         """The decoder's maps, which cover the padded images."""

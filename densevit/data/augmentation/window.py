@@ -133,7 +133,7 @@ class _Warp:
     def masks(self, masks: Any) -> Any:
         """mmdet's BitmapMasks or PolygonMasks."""
         if isinstance(masks.masks, np.ndarray):
-            moved = [self.pixels(mask, cv2.INTER_NEAREST, 0) for mask in masks.masks]
+            moved: list[Any] = [self.pixels(mask, cv2.INTER_NEAREST, 0) for mask in masks.masks]
         else:
             moved = [[self.points(part.reshape(-1, 2)).ravel() for part in parts] for parts in masks.masks]
         return type(masks)(moved, *self.size[::-1].tolist())

@@ -135,7 +135,7 @@ class Trainer(Runner):
         self.model.train()
         if budget.minutes:
             pace.fit(config, budget, len(self.val_dataloader) if self.val_loop else 0)
-            vars(self).pop("config_text", None)
+            self.__dict__.pop("config_text", None)
             self.dump_config()
         else:
             state = TrainState.at(0, config.train_cfg, len(loader))

@@ -51,7 +51,7 @@ class LightDetector(Light, BaseDetector):
         self.test_cfg: dict[str, Any] = TEST_CFG | dict(test_cfg or {})
         self.backbone = HOST_MODELS.build(backbone)
         self.add_decoder(widths, (STRIDE, MASK_STRIDE) if mask_head else (STRIDE,))
-        self.head = CellHead(*widths[:2], num_classes)
+        self.head = CellHead(widths[0], widths[1], num_classes)
         self.mask_head = BoxMaskHead(*widths[1:3]) if mask_head else None
         self.criterion = CellLoss()
 
