@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from densevit.errors import UserError, unknown_name
@@ -213,7 +214,7 @@ def train(
         )
     else:
         loaded = configured(config, cfg_options, data_root)
-    for_run(loaded, work_dir, launcher, str(config) if from_a_folder else None)
+    for_run(loaded, work_dir, launcher)
     if pretrained:
         set_pretrained(loaded, os.fspath(pretrained))
     if resume:
@@ -259,23 +260,23 @@ def _conclude(config: Config, result: Training) -> None:
 
 
 def _for_folder(name: str, flags: dict[str, Any], resume: AnyPath | bool | None, device: str) -> Config:
-    """A config that is fitted to the data and checked. A resumed run keeps the one that it began with."""
-    from densevit.adapt.data_report import report_data
-    from densevit.data.cache import reading_once
+    """A config that is fitted to the data. A resumed run keeps the one that it began with."""
+    from densevit.configure.writing import write_config
     from densevit.engine.work_folder import LAST_CONFIG
 
-    folder = Path(flags["work_dir"] or Path("work_dirs", name)).expanduser()
-    earlier = folder if resume in (None, False, True, "auto") else Path(os.fspath(resume)).expanduser().parent  # type: ignore[arg-type]
+    folder = earlier = Path(flags["work_dir"] or Path("work_dirs", name)).expanduser()
+    if isinstance(resume, str | os.PathLike) and resume != "auto":
+        earlier = Path(resume).expanduser().parent
     if resume and (earlier / LAST_CONFIG).is_file() and any(earlier.glob("*.pth")):
         print(f"The run keeps the config that it began with, {earlier / LAST_CONFIG}")
-        kept = configured(earlier / LAST_CONFIG, flags["cfg_options"], flags["data_root"])
-        kept.work_dir = str(folder)
-        return kept
-    if not flags["data_root"]:
+        config = configured(earlier / LAST_CONFIG, flags["cfg_options"], flags["data_root"])
+    elif flags["data_root"]:
+        with TemporaryDirectory() as scratch:  # options steer the fitting, and then have the last word
+            write_config(_fitted("train", name, flags, device)[0], file := Path(scratch, f"{name}.py"))
+            config = configured(file, flags["cfg_options"])
+    else:
         raise UserError(f"`densevit train {name}` needs --data-root, the folder of your labelled images.")
-    with reading_once():
-        config = _fitted("train", name, flags, device)[0]
-        report_data(config, folder / "check")
+    config.work_dir = str(folder)
     return config
 
 

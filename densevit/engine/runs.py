@@ -14,6 +14,7 @@ from mmengine.model import BaseTTAModel
 
 from densevit.adapt.channels import check_channels
 from densevit.adapt.checks import check_config
+from densevit.adapt.data_report import report_data
 from densevit.checkpoints.format import check_classes, plain
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import stored_config
@@ -44,10 +45,12 @@ def train(
     budget: Budget | None = None,
     report: bool = False,
 ) -> Path:
-    """Returns the last checkpoint. With `report`, best.pth comes with report.html and metrics.json."""
+    """Returns the last checkpoint. `report` adds the files of `check`, and those of `test` for best.pth."""
     require_parts(config, "model", "train_dataloader", "train_cfg", "optim_wrapper")
     task_of(config).mend(config)
     with _session(config, device) as chosen:
+        if report and is_main_process():
+            report_data(config, Path(config.work_dir, "check"))
         splits = ["train", "val"] if config.get("val_dataloader") else ["train"]
         notes = check_config(config, splits)
         with WorkFolder(config.work_dir).claimed() if is_main_process() else nullcontext():
