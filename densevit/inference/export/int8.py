@@ -5,6 +5,8 @@ scale for an activation and one for each output channel of a weight.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -21,38 +23,67 @@ from densevit.runtimes import sessions
 from densevit.runtimes.libraries import library
 from densevit.runtimes.narrowing import PRODUCTS, roundable
 
-PARTS = 8  # runs of layers, each of which is in INT8 or not
+PARTS = 8  # runs of layers with as much work, each of which is in INT8 or not
 PARTS_TRIED = (8, 7, 6, 4, 2)
+LEFT_OUT = 0.05  # the cheapest layers, up to this share of the work, would add error and save no time
 RANKING_IMAGES = 4
 
 
 def forms(path: Path, images: Sequence[np.ndarray]) -> Iterator[tuple[str, ir.Model]]:
-    """First all layers in INT8, and then fewer: those that disturb the outputs most go back to float32."""
+    """First all parts in INT8, and then fewer: those that disturb the outputs most go back to float32."""
     # NNCF finds some constants only among the weights.
-    model = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(ir.load(path)).model
-    wide, graph, allowed = (
-        ir.to_proto(ir.external_data.load_to_model(model)),
-        model.graph,
-        roundable(model.graph),
-    )
-    layers = [
-        str(node.name) for node in graph if node in allowed and node.op_type in PRODUCTS and _suits(node)
-    ]
-    quantised = _signed(_calibrated(wide, layers, images))
-    parts = [part.tolist() for part in np.array_split(layers, min(PARTS, len(layers)))]
+    lifting = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
+    wide = ir.to_proto(ir.external_data.load_to_model(lifting(ir.load(path)).model))
+    shares = _shares_of_work(wide, images[0])
+    parts = _parts(shares)
+    quantised = _signed(_calibrated(wide, [layer for part in parts for layer in part], images))
     for count in dict.fromkeys(min(count, len(parts)) for count in PARTS_TRIED):
         kept = [layer for part in parts[:count] for layer in part]
-        yield f"int8, {len(kept)} of {len(layers)} layers", _keeping(quantised, kept)
+        yield f"int8 for {sum(map(shares.__getitem__, kept)):.0%} of the work", _keeping(quantised, kept)
         if count == len(parts):
             wanted = _responses(ir.from_proto(wide), images)
             parts.sort(key=lambda part: np.abs(_responses(_keeping(quantised, part), images) - wanted).mean())
 
 
-def _suits(node: ir.Node) -> bool:
-    """A grouped convolution is cheap, and its input would need a scale for each channel."""
-    weight = ir.convenience.get_const_tensor(node.inputs[1])
-    rank = 4 if node.op_type == "Conv" else 2
-    return weight is not None and len(weight.shape) == rank and node.attributes.get_int("group", 1) == 1
+def _shares_of_work(wide: onnx.ModelProto, image: np.ndarray) -> dict[str, float]:
+    """Each layer that suits INT8, in order, and its share of their multiplications."""
+    model = ir.from_proto(wide)
+    allowed = roundable(model.graph)
+    depths = {node: depth for node in model.graph if node in allowed and (depth := _depth(node))}
+    if not depths:
+        raise UserError("This model has no layer that suits INT8. Try --precision fp16.")
+    for node in depths:
+        size = ir.val(f"size of {node.name}", ir.DataType.INT64, ir.Shape([]))
+        model.graph.append(ir.node("Size", node.outputs, outputs=[size]))
+        model.graph.outputs.append(size)
+    session = sessions.start(sessions.ONNX_RUNTIME, ir.to_proto(model).SerializeToString())
+    sizes = session(image.astype(np.float32))
+    work = {str(node.name): depth * int(sizes[f"size of {node.name}"]) for node, depth in depths.items()}
+    return {layer: each / sum(work.values()) for layer, each in work.items()}
+
+
+def _depth(node: ir.Node) -> int:
+    """The multiplications for each output of a product that suits INT8, or 0.
+
+    A grouped convolution would need a scale for each input channel. One that reads the image's few bands
+    costs DETR more accuracy than any other layer.
+    """
+    weight = ir.convenience.get_const_tensor(node.inputs[1]) if node.op_type in PRODUCTS else None
+    if weight is None:
+        return 0
+    shape = weight.shape.numpy()
+    if node.op_type == "Conv":
+        return prod(shape[1:]) if shape[1] > 4 and node.attributes.get_int("group", 1) == 1 else 0
+    return shape[node.attributes.get_int("transB", 0)] if len(shape) == 2 else 0
+
+
+def _parts(shares: dict[str, float]) -> list[list[str]]:
+    rising = sorted(shares, key=shares.__getitem__)
+    cheap = rising[: np.searchsorted(np.cumsum([shares[layer] for layer in rising]), LEFT_OUT)]
+    layers = [layer for layer in shares if layer not in cheap]
+    work = np.array([shares[layer] for layer in layers])
+    places = (PARTS * (work.cumsum() - work / 2) / work.sum()).astype(int)
+    return [[*compress(layers, places == place)] for place in np.unique(places)]
 
 
 def _calibrated(
@@ -71,6 +102,7 @@ def _calibrated(
                 model_type=nncf.ModelType.TRANSFORMER,  # moves the outliers of activations into the weights
                 ignored_scope=nncf.IgnoredScope(names=others, validate=False),
                 advanced_parameters=nncf.AdvancedQuantizationParameters(
+                    smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(convolution=0.5, matmul=0.5),
                     overflow_fix=nncf.OverflowFix.DISABLE,
                     # These two would keep a layer from going back to float32.
                     disable_bias_correction=True,
@@ -109,8 +141,15 @@ def _keeping(quantised: onnx.ModelProto, layers: Collection[str]) -> ir.Model:
 
 
 def _responses(model: ir.Model, images: Sequence[np.ndarray]) -> np.ndarray:
-    """The logits for a few images, or a detector's scores in order."""
     runtime = sessions.installed(torch.device("cpu"))[0]
     session = sessions.start(runtime, ir.to_proto(model).SerializeToString())
     outputs = (session(image.astype(np.float32)) for image in images[:RANKING_IMAGES])
-    return np.concatenate([(o["logits"] if "logits" in o else np.sort(o["scores"])).ravel() for o in outputs])
+    return np.concatenate([_comparable(each).ravel() for each in outputs])
+
+
+def _comparable(outputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Objects come in any order, so their scores, and the corners weighted by those, are sorted."""
+    if "boxes" not in outputs:
+        return outputs["logits"]
+    scores = outputs["scores"][..., None]
+    return np.sort(np.dstack([scores, scores * outputs["boxes"]]), axis=1)
