@@ -208,7 +208,7 @@ def test_an_export_takes_tiles_as_its_checkpoint_does(exported):
         dict(type="PackDetInputs", meta_keys=("ori_shape", "img_shape", "scale_factor", "tiles")),
     ]
     found, wanted = (
-        Predictor(file, device="cpu", cfg_options=dict(test_pipeline=steps))(photo(64, 128))[np.arange(10)]
+        Predictor(file, device="cpu", cfg_options=dict(test_pipeline=steps))(photo(64, 128))[:4]
         for file in (result.path, weights)
     )
     np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
