@@ -34,6 +34,14 @@ def clock(monkeypatch):
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
 
 
+def write_data(task, root, **counts):
+    return (
+        write_rectangles(root, **counts)
+        if task == "detection"
+        else write_scenes(root, size=(64, 56), **counts)
+    )
+
+
 def run(task, data, work, **flags):
     settings = dict(data_root=data, work_dir=work, device="cpu", precision="fp32", cfg_options=options(task))
     return densevit.train(task, **settings | flags)
@@ -41,10 +49,7 @@ def run(task, data, work, **flags):
 
 @pytest.mark.parametrize("task", ["segmentation", "detection"])
 def test_a_folder_gives_a_model_its_scores_and_a_report(task, tmp_path, capsys):
-    write = (
-        write_rectangles if task == "detection" else lambda root, **n: write_scenes(root, size=(64, 56), **n)
-    )
-    data, work = write(tmp_path / "data", train=8, val=3), tmp_path / "work"
+    data, work = write_data(task, tmp_path / "data", train=8, val=3), tmp_path / "work"
     result = run(task, data, work, size=64, epochs=2)
     assert "The 4 steps will take about" in capsys.readouterr().out
     assert (work / "check" / "samples.png").is_file()
@@ -53,6 +58,18 @@ def test_a_folder_gives_a_model_its_scores_and_a_report(task, tmp_path, capsys):
     assert json.loads((work / "metrics.json").read_text()) == result.scores
     tested = densevit.test(result, work_dir=tmp_path / "test", device="cpu")
     assert {name: tested[name] for name in result.scores} == pytest.approx(result.scores)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", ["segmentation", "detection"])
+def test_a_timed_run_on_a_gpu(task, tmp_path):
+    data = write_data(task, tmp_path / "data", train=8, val=3)
+    result = run(
+        task, data, tmp_path / "work", size=64, minutes=0.6, device="cuda", precision="auto", eager=True
+    )
+    assert {row.get("skipped", 0) for row in history(tmp_path / "work")["train"]} == {0}
+    assert "head_start" not in load_config(tmp_path / "work" / "last_config.py")
+    assert (tmp_path / "work" / "report.html").is_file() and result.scores
 
 
 def test_a_question_repeats_the_train_command(tmp_path):
@@ -165,10 +182,7 @@ def test_tiles_find_each_object_once_in_the_original_s_pixels():
 def test_large_images_are_trained_tested_and_predicted_in_tiles(task, tmp_path, monkeypatch):
     monkeypatch.setattr(framing, "LARGE", 48)
     monkeypatch.setattr("densevit.adapt.pipelines.LARGEST_TILE", 48)
-    write = (
-        write_rectangles if task == "detection" else lambda root, **n: write_scenes(root, size=(64, 56), **n)
-    )
-    data, sizes = write(tmp_path / "data", train=4, val=1), set()
+    data, sizes = write_data(task, tmp_path / "data", train=4, val=1), set()
     hook = torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, given: sizes.add(given[0].shape[2:]) if type(module).__name__ == "DINOv2" else None
     )

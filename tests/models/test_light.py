@@ -8,6 +8,10 @@ from tiny_light import tiny_light
 from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
 
+from densevit.benchmark.synchronisations import count_synchronisations
+from densevit.engine.compilation import compiled_parts
+from densevit.engine.hardware.device import send, to_device
+from densevit.engine.step import TrainStep
 from densevit.models.detection.light_heads import MASK_SIDE, BoxMaskHead, CellHead
 from densevit.models.detection.light_loss import BOX_WEIGHT, CellLoss, masks_in_boxes
 from densevit.ops import backend
@@ -73,6 +77,29 @@ def test_every_parameter_learns_at_any_size(task):
     assert [
         name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()
     ] == []
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("task", ["segmentation", "detection"])
+def test_the_host_never_waits_in_a_step(task, device):
+    config, model = tiny_light(task)
+    model.data_preprocessor.size = None
+    step = TrainStep(to_device(model, torch.device(device)), config.optim_wrapper, "bf16")
+    batch = send(task_of(config).random_batch(config, 2, (64, 64), True), step.device)
+    assert not step([batch])["skipped"]
+    assert not count_synchronisations(lambda: step([batch]), device)
+
+
+@pytest.mark.parametrize("task", ["segmentation", "detection"])
+def test_each_compiled_method_is_one_graph(task):
+    config, model = tiny_light(task)
+    model.data_preprocessor.size = None
+    batch = model.data_preprocessor(task_of(config).random_batch(config, 2, (64, 64), True), True)
+    wanted, inside = model(**batch, mode="loss"), set(model.backbone.modules())
+    for module, name in compiled_parts(model):
+        if module not in inside:
+            setattr(module, name, torch.compile(getattr(module, name), backend="eager", fullgraph=True))
+    torch.testing.assert_close(model(**batch, mode="loss"), wanted)
 
 
 def test_logits_leave_out_the_padding():
