@@ -3,6 +3,7 @@
 Sizes stay on the host, so that only the matching waits for the device.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from mmdet.models import detectors, layers
 from mmdet.structures import DetDataSample
 from torch import Tensor
 
-from densevit.errors import UserError
 from densevit.models.detr.boxes import cxcywh_to_xyxy
 from densevit.models.detr.positions import padding_mask
 from densevit.models.detr.samples import targets_of, unpadded_sizes
@@ -49,14 +49,13 @@ class DeformableDETR(detectors.DeformableDETR):
         return encoder | pyramid, dict(memory_mask=padding) | pyramid
 
     def gen_encoder_output_proposals(self, memory: Tensor, padding: Tensor | None, shapes: Shapes) -> Any:
-        if memory.shape[1] < self.num_queries:
-            raise UserError(
-                f"This image gives {memory.shape[1]} proposals for {self.num_queries} queries. "
-                "Use larger images, or lower model.num_queries."
-            )
         if padding is None:  # mmdet would upload each level's size
             padding = memory.new_zeros(memory.shape[:2], dtype=torch.bool)
-        return super().gen_encoder_output_proposals(memory, padding, shapes)
+        proposals = super().gen_encoder_output_proposals(memory, padding, shapes)
+        if memory.shape[1] >= self.num_queries:
+            return proposals
+        copies = math.ceil(self.num_queries / memory.shape[1])  # mmdet would fail on so small an image
+        return tuple(x.repeat(1, copies, 1) for x in proposals)
 
 
 @MODELS.register_module()

@@ -69,7 +69,8 @@ def _matcher_of(head: Any, arguments: list[str]) -> HungarianMatcher:
         options[argument] = cost.weight
         if type(cost) is costs.FocalLossCost:
             options |= dict(class_cost="focal", alpha=cost.alpha, gamma=cost.gamma)
-    return HungarianMatcher(**{argument: 0.0 for argument, _ in _COSTS.values()} | options)
+    absent: dict[str, Any] = {argument: 0.0 for argument, _ in _COSTS.values()}
+    return HungarianMatcher(**absent | options)
 
 
 def _check(head: Any, key: str, part: Any, kind: type, settings: dict[str, Any]) -> None:

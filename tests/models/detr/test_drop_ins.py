@@ -116,6 +116,15 @@ def test_the_host_waits_once(name, sizes):
     assert waits.total() == 1, waits
 
 
+def test_an_image_with_fewer_cells_than_queries_trains():
+    config = tiny(DINO)
+    config.num_queries = 40
+    swap_head(config, "mmdet")
+    model = build(config)
+    model.init_weights()
+    assert total(model.loss(*batch(((33, 20), (30, 24))))).isfinite()
+
+
 @pytest.mark.slow
 def test_the_layers_trace_whole_for_any_image_size():
     (ours, theirs), options = pair(DINO), dict(fullgraph=True, dynamic=True, backend="eager")
