@@ -64,6 +64,8 @@ def train(
                 keep_schedule(
                     config, stored_config(resumed.checkpoint) or {}, budget.minutes if budget else None
                 )
+            else:  # the config may be that of an earlier, timed run
+                config.pop("time_limit", None)
             trainer = Trainer(config, chosen, precision, compilation, resumed, budget)
             for note in notes:
                 say(note)

@@ -8,6 +8,7 @@ from mmengine.registry import DefaultScope
 import densevit
 from densevit.adapt.checks import survey_config
 from densevit.adapt.framing import choose_framing
+from densevit.adapt.probing import build_on_meta
 from densevit.configure.loading import load_config
 from densevit.configure.parts import type_name
 from densevit.tasks import task_of
@@ -132,6 +133,14 @@ def test_rotation_without_mirrors(boxes, start):
     assert step(config, "train", "RandomWindow").rotate
     assert step(config, "train", "RandomFlip").prob == 0
     assert len(sample(config, "train")["data_samples"].gt_instances) <= 2
+
+
+@pytest.mark.parametrize("backbone", ["dinov2_base_registers", "swin_tiny"])
+def test_a_light_model_takes_another_backbone(boxes, backbone):
+    config = init("detection", boxes, "--backbone", backbone)
+    model = build_on_meta(config.model, "mmdet")
+    assert model.decoder.mix[0].in_features == sum(model.backbone.out_channels)
+    assert config.optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult < 0.1
 
 
 def test_new_layers_get_ten_times_the_rate(masks):

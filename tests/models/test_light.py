@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from mmdet.models.losses import GIoULoss, QualityFocalLoss
+from tiny_backbones import TINY
 from tiny_light import tiny_light
 from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
@@ -100,6 +101,16 @@ def test_each_compiled_method_is_one_graph(task):
         if module not in inside:
             setattr(module, name, torch.compile(getattr(module, name), backend="eager", fullgraph=True))
     torch.testing.assert_close(model(**batch, mode="loss"), wanted)
+
+
+def test_a_backbone_of_several_strides():
+    swin = dict(_delete_=True, type="densevit.SwinTransformer", arch=TINY["swin"])
+    assert tiny_light("segmentation", **{"model.backbone": swin})[1](torch.randn(2, 3, 48, 70)).shape == (
+        2,
+        2,
+        24,
+        35,
+    )
 
 
 def test_logits_leave_out_the_padding():

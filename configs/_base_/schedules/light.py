@@ -5,7 +5,8 @@ optim_wrapper = dict(
     paramwise_cfg=dict(
         # The backbone's rate falls by 0.85 a block from the top.
         custom_keys={
-            "backbone": dict(lr_mult=0.004, decay_mult=0.0),
+            "backbone": dict(lr_mult=0.0125),
+            **{f"backbone.{name}": dict(lr_mult=0.004) for name in ("patch_embed", "pos_embed", "cls_token")},
             **{f"backbone.blocks.{n}.": dict(lr_mult=round(0.025 * 0.85 ** (11 - n), 4)) for n in range(12)},
         },
         flat_decay_mult=0.0,

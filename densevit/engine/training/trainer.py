@@ -93,8 +93,6 @@ class Trainer(Runner):
         if self.val_loop:
             self.val_loop.every = (config.get("time_limit") or {}).get("val_every", 1)
         state = TrainState.at(self.first_step, config.train_cfg, len(loader))
-        if head_start:  # before any hook copies the model
-            head_start.run(self._spare(loader), state.max_iters)
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
         saver = Saver(
             state, self.folder, saving, partial(self._snapshot, step, loader), task_of(config).scores
@@ -119,6 +117,8 @@ class Trainer(Runner):
         self._announce(loader.plan, in_use)
         self._enter_folder(saver)
         with path.active():
+            if head_start:
+                head_start.run(self._spare(loader), state.max_iters)
             loop.run()
         self.call_hook("after_run")
         self.visualizer.close()
