@@ -100,6 +100,8 @@ def test_a_gpu_agrees_with_a_cpu_and_is_waited_for_once(masks, monkeypatch):
         check_device=False,
     )
 
+    monkeypatch.undo()  # the stand-in uploads its points, which waits
+
     def step():
         with torch.autocast("cuda", torch.bfloat16):
             on_card.parse_losses(on_card.train()(*inputs, mode="loss"))[0].backward()
