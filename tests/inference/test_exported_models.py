@@ -3,6 +3,7 @@
 import os
 import shutil
 from functools import cache
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -14,8 +15,10 @@ from tiny_exports import KINDS, checkpoint, photo
 
 import densevit
 from densevit import Predictor, UserError
+from densevit.inference.export import int8
 from densevit.inference.export.tracing import save
 from densevit.runtimes import sessions
+from densevit.runtimes.file import ExportedFile
 from densevit.runtimes.libraries import NO_TELEMETRY, library
 from densevit.runtimes.narrowing import narrowed
 
@@ -80,6 +83,9 @@ def test_a_graph_has_fixed_counts_and_only_what_tensorrt_lists(exported, kind):
     assert {node.op_type for node in graph} <= set(TENSORRT_PARSES.split())
     for node in graph:
         assert node.attributes.get_string("mode") != "cubic"
+        assert node.op_type != "BatchNormalization"
+        if node.op_type == "Conv":
+            assert ir.convenience.get_const_tensor(node.inputs[1]) is not None
         if node.op_type == "TopK":
             assert ir.convenience.get_const_tensor(node.inputs[1]).numpy() < 3840
     for output in graph.outputs if "boxes" in [value.name for value in graph.outputs] else ():
@@ -160,6 +166,17 @@ def test_int8_is_written_as_tensorrt_takes_it_once_it_has_kept_the_score(exporte
         assert zero.dtype == np.int8 and not zero.any()
         assert node.inputs[0].is_initializer() or zero.size == 1
     assert len(Predictor(result.path, device="cpu")(photo(40, 40)).labels) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_has_int8_forms_with_ever_less_of_it(exported, kind):
+    path = exported(kind)[1].path
+    size = [side or 96 for side in ExportedFile(path).shape[2:]]
+    image = photo(*size).transpose(2, 0, 1)[None]
+    models = [model for _, model in islice(int8.forms(path, [image]), 2)]
+    more, fewer = (sum(node.op_type == "DequantizeLinear" for node in model.graph) for model in models)
+    assert more > fewer > 0
 
 
 def test_a_file_that_loses_its_score_is_not_written(exported, tmp_path, monkeypatch):

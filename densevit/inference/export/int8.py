@@ -66,14 +66,15 @@ def _depth(node: ir.Node) -> int:
     """The multiplications for each output of a product that suits INT8, or 0.
 
     A grouped convolution would need a scale for each input channel. One that reads the image's few bands
-    costs DETR more accuracy than any other layer.
+    costs DETR more accuracy than any other layer. OpenVINO 2026.5 miscomputes one that reads a Concat.
     """
     weight = ir.convenience.get_const_tensor(node.inputs[1]) if node.op_type in PRODUCTS else None
     if weight is None:
         return 0
     shape = weight.shape.numpy()
     if node.op_type == "Conv":
-        return prod(shape[1:]) if shape[1] > 4 and node.attributes.get_int("group", 1) == 1 else 0
+        is_joined = any(source.op_type == "Concat" for source in node.predecessors())
+        return 0 if is_joined or shape[1] <= 4 or node.attributes.get_int("group", 1) > 1 else prod(shape[1:])
     return shape[node.attributes.get_int("transB", 0)] if len(shape) == 2 else 0
 
 

@@ -7,6 +7,7 @@ from mmcv.cnn import ConvModule
 from mmengine import Config
 from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fuse_conv_bn_eval
 
 from densevit.checkpoints.bands import bands_of
@@ -136,6 +137,6 @@ def _fold_norms(model: nn.Module) -> None:
         if not (isinstance(block, ConvModule) and type(block.conv) is nn.Conv2d):
             continue
         follows = block.order[:2] == ("conv", "norm") and not block.with_spectral_norm
-        if follows and isinstance(block.norm, nn.BatchNorm2d) and block.norm.track_running_stats:
+        if follows and isinstance(block.norm, _BatchNorm) and block.norm.track_running_stats:
             block.conv = fuse_conv_bn_eval(block.conv, block.norm)
             setattr(block, block.norm_name, nn.Identity())

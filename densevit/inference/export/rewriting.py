@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any
 
@@ -25,6 +25,19 @@ def _product(sizes: Sequence[Any]) -> Any:
     return reduce(mul, sizes) if sizes else 1
 
 
+def _is_weight(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
+
+
+def _reshape(x: Tensor, *shape: Any) -> Tensor:
+    """A rearranged weight becomes a constant, although the maps that it serves say how wide it is."""
+    return (
+        x.reshape([*map(int, shape[0] if isinstance(shape[0], Sequence) else shape)])
+        if _is_weight(x)
+        else x.reshape(*shape)
+    )
+
+
 def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape, start, end = [*x.shape], start_dim % x.ndim, end_dim % x.ndim + 1
     return x.reshape(*shape[:start], _product(shape[start:end]), *shape[end:])
@@ -34,6 +47,12 @@ def _unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     shape, dim = [*x.shape], dim % x.ndim
     rest = shape[dim] // _product([size for size in sizes if int(size) != -1])
     return x.reshape(*shape[:dim], *(rest if int(size) == -1 else size for size in sizes), *shape[dim + 1 :])
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Sequence[Tensor]:
+    if _is_weight(x) and isinstance(split_size, list | tuple):
+        return _tensor_split(x, [*accumulate(map(int, split_size[:-1]))], dim)
+    return x.split(split_size, dim)
 
 
 def _tensor_split(x: Tensor, places: Any, dim: int = 0) -> Sequence[Tensor]:
@@ -102,7 +121,7 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor:
     def matrices(x: Tensor, axes: str, down: list[str], across: list[str]) -> Tensor:
         groups = [*([axis] for axis in shared), down, across]
         x = x.permute([axes.index(axis) for group in groups for axis in group])
-        return x.reshape([_product([sizes[axis] for axis in group]) for group in groups])
+        return _reshape(x, [_product([sizes[axis] for axis in group]) for group in groups])
 
     product = matrices(operands[0], left, rows, summed) @ matrices(operands[1], right, summed, columns)
     axes = shared + rows + columns
@@ -113,6 +132,9 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.mT.__get__: lambda x: x.transpose(-2, -1),  # type: ignore[attr-defined]
     Tensor.flatten: _flatten,
     Tensor.unflatten: _unflatten,
+    Tensor.view: _reshape,
+    Tensor.reshape: _reshape,
+    Tensor.split: _split,
     Tensor.tensor_split: _tensor_split,
     Tensor.__pow__: _power,
     F.adaptive_avg_pool2d: adaptive_average,

@@ -71,6 +71,9 @@ class _Traced(nn.Module):
 
 def _is_of_weights(node: ir.Node) -> bool | None:
     """Rearranged weights are stored as such however large they are. None leaves the choice to the size."""
+    if node.op_type == "ConstantOfShape":  # the exporter builds every padding's widths from one
+        shape = ir.convenience.get_const_tensor(node.inputs[0])
+        return shape is not None and shape.numpy().prod() <= 16
     return node.op_type in ("Reshape", "Transpose", "Slice", "Concat", "Gather", "Pad", "Mul") or None
 
 
