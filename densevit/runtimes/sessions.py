@@ -31,7 +31,8 @@ def start(runtime: str, graph: bytes | str, gpu: int = 0, hint: str = "f32") -> 
         return _openvino(graph, hint)
     cuda = [("CUDAExecutionProvider", dict(device_id=gpu, use_tf32=0, cudnn_conv_algo_search="HEURISTIC"))]
     tensorrt = [("TensorrtExecutionProvider", dict(device_id=gpu)), *cuda]
-    return _onnx_runtime(graph, {ONNX_RUNTIME: [], CUDA: cuda, TENSORRT: tensorrt}[runtime])
+    providers: dict[str, list[Any]] = {ONNX_RUNTIME: [], CUDA: cuda, TENSORRT: tensorrt}
+    return _onnx_runtime(graph, providers[runtime])
 
 
 def reason(error: Exception) -> str:

@@ -67,7 +67,9 @@ def detr_predictor(trial: Trial, exported: bool = False) -> Figures:
             outputs = peer(**processor(photo, return_tensors="pt").to(setting.device))
         return processor.post_process_object_detection(outputs, 0, [photo.size[::-1]])[0]
 
-    result = dict(work=f"detr_r50_coco, a {PHOTO[1]}x{PHOTO[0]} photo", note=f"{note}; peer: transformers")
+    result: Figures = dict(
+        work=f"detr_r50_coco, a {PHOTO[1]}x{PHOTO[0]} photo", note=f"{note}; peer: transformers"
+    )
     if setting.precision == "fp32":  # at a size that neither side resizes, each in its own way
         square = photo.resize((shorter, shorter))
         scores = (

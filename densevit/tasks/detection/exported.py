@@ -62,8 +62,8 @@ class ExportedModel(BaseModel):
             bboxes=boxes[kept], scores=outputs["scores"][kept], labels=outputs["labels"][kept]
         )
         if "masks" in outputs:
-            masks = outputs["masks"][kept]
-            found.masks = paste_masks(masks, found.bboxes, *sample.ori_shape[:2], self.mask_threshold)
+            masks, (height, width) = outputs["masks"][kept], sample.ori_shape[:2]
+            found.masks = paste_masks(masks, found.bboxes, height, width, self.mask_threshold)
         if "mask_logits" in outputs:
             found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, scale)
         return found
