@@ -113,7 +113,8 @@ def _fitted(
     )
     stated = Stated(images, labels, flags["format"], flags["splits"])
     has_sizes = any("pipeline" in key or key == "crop_size" for key in flags["cfg_options"] or ())
-    wishes = Wishes(flags["size"], flags["epochs"], augment, choose_device(device).type == "cuda", has_sizes)
+    on_gpu, is_timed = choose_device(device).type == "cuda", bool(flags.get("minutes"))
+    wishes = Wishes(flags["size"], flags["epochs"], augment, on_gpu, is_timed, has_sizes)
     if not flags["data_root"] and (
         given := [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
     ):

@@ -43,6 +43,8 @@ def adapt_schedule(config: Config, images: int, windows: Windows, wishes: Wishes
         steps = min(steps, config.train_cfg.get("max_iters") or steps)
     interval = math.ceil(steps / min(VALIDATIONS, wishes.epochs or VALIDATIONS))
     set_length(config, steps, interval)
+    if wishes.is_timed:
+        return
     changes.append(
         f"Schedule: {steps:,} steps of {batch} images at a learning rate of {optimizer.get('lr')}, with "
         f"validation and a checkpoint every {interval:,}."

@@ -22,6 +22,7 @@ class Wishes:
     epochs: int | None = None
     augment: Collection[str] = ()
     on_gpu: bool = True
+    is_timed: bool = False  # `train --minutes` will set the length
     own_pipelines: bool = False  # the user has just set their sizes
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ from densevit.checkpoints.format import check_classes, plain
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import stored_config
 from densevit.configure.parts import require_parts
-from densevit.console import say, table
+from densevit.console import log_to_file, say, table
 from densevit.engine.hardware.distributed import find_launcher, process_group
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.reporting import Reporter
@@ -68,7 +68,7 @@ def train(
                 config.pop("time_limit", None)
             trainer = Trainer(config, chosen, precision, compilation, resumed, budget)
             for note in notes:
-                say(note)
+                (log_to_file if report else say)(note)  # the check has just shown them
             trainer.train(report)
         say(f"Finished. The last checkpoint is {trainer.last_checkpoint}")
         return trainer.last_checkpoint

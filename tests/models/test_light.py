@@ -13,6 +13,7 @@ from densevit.benchmark.synchronisations import count_synchronisations
 from densevit.engine.compilation import compiled_parts
 from densevit.engine.hardware.device import send, to_device
 from densevit.engine.step import TrainStep
+from densevit.models.detection.light import _voted
 from densevit.models.detection.light_heads import MASK_SIDE, BoxMaskHead, CellHead
 from densevit.models.detection.light_loss import BOX_WEIGHT, CellLoss, masks_in_boxes
 from densevit.ops import backend
@@ -51,6 +52,13 @@ def test_the_losses_are_mmdet_s():
     torch.testing.assert_close(
         [losses["loss_cls"], losses["loss_bbox"]], [classes, boxes], rtol=1e-4, atol=1e-6
     )
+
+
+def test_boxes_vote_within_their_class_by_their_squared_scores():
+    boxes = torch.tensor([[[0.0, 0, 100, 100], [0, 0, 110, 100], [0, 0, 90, 100], [0, 0, 200, 100]]])
+    scores, labels = torch.tensor([[0.8, 0.4, 0.7, 0.7]]), torch.tensor([[0, 0, 1, 0]])
+    voted = _voted(boxes, scores, labels, torch.tensor([[0, 2]]))
+    torch.testing.assert_close(voted, torch.tensor([[[0.0, 0, 102, 100], [0, 0, 90, 100]]]))
 
 
 def test_masks_are_read_where_roi_align_reads():

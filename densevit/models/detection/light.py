@@ -19,12 +19,13 @@ from densevit.models.detection.light_loss import Assignment, CellLoss, masks_in_
 from densevit.models.detection.sampling import gather_boxes
 from densevit.models.detection.suppression import image_limits
 from densevit.models.light import WIDTHS, Light
-from densevit.ops.overlaps import nms_mask
+from densevit.ops.overlaps import nms_mask, pairwise_iou
 from densevit.ops.paste_masks import paste_masks
 from densevit.ops.upload import upload
 from densevit.registry import MODELS
 
 TEST_CFG = dict(nms_pre=1000, score_thr=0.01, iou_thr=0.6, max_per_img=100)
+VOTING_IOU = 0.75
 MASK_WEIGHT = 2.0
 PIXELS_PER_MASK = 64**2  # training draws one mask for this much of the input
 
@@ -109,10 +110,9 @@ class LightDetector(Light, BaseDetector):
         visible = torch.minimum(boxes.clamp(min=0), limits)
         least = settings["score_thr"] if score_thr is None else score_thr
         classes = labels.masked_fill(scores <= least, -1)
-        scores, best = (scores * nms_mask(visible, classes, settings["iou_thr"])).topk(
-            settings["max_per_img"]
-        )
-        found = dict(boxes=gather_boxes(visible, best), scores=scores, labels=labels.gather(1, best))
+        kept = scores * nms_mask(visible, classes, settings["iou_thr"])
+        kept, best = kept.topk(settings["max_per_img"])
+        found = dict(boxes=_voted(visible, scores, labels, best), scores=kept, labels=labels.gather(1, best))
         if self.mask_head:
             features = _rows(cells.features, places.gather(1, best))
             found["masks"] = self.mask_head(levels[2], features, found["boxes"]).sigmoid()
@@ -138,6 +138,15 @@ class LightDetector(Light, BaseDetector):
                 height, width = (sample.ori_shape if rescale else sample.img_shape)[:2]
                 results[-1].masks = paste_masks(own["masks"], boxes, height, width, 0.5)
         return self.add_pred_to_datasample(samples, results)
+
+
+def _voted(boxes: Tensor, scores: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+    """For each of the indices `kept`, the mean of its class's nearly equal boxes (arXiv 1505.01749)."""
+    own = gather_boxes(boxes, kept)
+    agrees = (pairwise_iou(own, boxes) > VOTING_IOU) & (labels.gather(1, kept)[..., None] == labels[:, None])
+    votes = (agrees * scores[:, None].square())[..., None]
+    # A sum, as a product of matrices would round the corners under autocast.
+    return own + (votes * (boxes[:, None] - own[:, :, None])).sum(2) / votes.sum(2).clamp(min=1e-12)
 
 
 def _rows(features: Tensor, indices: Tensor) -> Tensor:
