@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from PIL import Image
-from tiny_classifiers import classifier_config, tiny_backbone, write_patterns
+from tiny_classifiers import CLASSES, classifier_config, tiny_backbone, write_patterns
 from tiny_detectors import tiny_config
 from tiny_detr import randomise
 from tiny_light import options
@@ -77,6 +77,8 @@ def checkpoint(kind, folder, changes=None, **meta):
         if name.endswith(("_reg.weight", "_cls.weight")):
             weight *= 0.2  # saturated scores would tie
     path = folder / "weights.pth"
+    if kind == "classifier":
+        meta.update(dataset_meta=dict(classes=CLASSES))
     meta.update(cfg=config_text(config), normalisation=normalisation_of(model))
     torch.save(dict(state_dict=model.state_dict(), meta=meta), path)
     return path

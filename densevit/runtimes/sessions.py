@@ -1,7 +1,7 @@
 """Each runtime as a function from images to named arrays. None lowers the precision unless asked."""
 
+from collections import Counter
 from collections.abc import Callable
-from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -50,23 +50,32 @@ def _openvino(graph: bytes | str, hint: str) -> Session:
     )
     names = [output.get_node().get_friendly_name().partition("/")[0] for output in model.outputs]
 
-    shapes: list[tuple[int, ...]] = []
+    general = core.compile_model(model, "CPU", settings)
+    calls: Counter[tuple[int, ...]] = Counter()
+    tried: dict[tuple[int, ...], Any] = {}
 
-    @cache
-    def compiled(shape: tuple[int, ...] | None) -> Any:
-        own = model.clone()
-        if shape:
-            own.reshape(list(shape))
-        return core.compile_model(own, "CPU", settings)
-
-    def run(images: np.ndarray) -> dict[str, np.ndarray]:
-        """The first shape, which is often the only one, gets faster code of its own."""
-        shapes[:] = shapes or [images.shape]
-        request = compiled(images.shape if images.shape in shapes else None).create_infer_request()
-        outputs = request.infer(images, share_inputs=True)
+    def infer(compiled: Any, images: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = compiled.create_infer_request().infer(images, share_inputs=True)
         return dict(zip(names, outputs.values(), strict=True))
 
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        """The first shape that recurs gets faster code of its own, which 2026.5 sometimes gets wrong."""
+        outputs = infer(tried.get(images.shape, general), images)
+        calls[images.shape] += 1
+        if not tried and calls[images.shape] > 1 and model.is_dynamic():
+            fixed = model.clone()
+            fixed.reshape(list(images.shape))
+            special = core.compile_model(fixed, "CPU", settings)
+            tried[images.shape] = special if _agree(infer(special, images), outputs) else general
+        return outputs
+
     return run
+
+
+def _agree(found: dict[str, np.ndarray], wanted: dict[str, np.ndarray]) -> bool:
+    """Within what bf16 and INT8 may round."""
+    floats = {name: array for name, array in wanted.items() if array.dtype.kind == "f"}
+    return all(np.abs(found[name] - x).max() <= 0.03 * np.abs(x).max() for name, x in floats.items())
 
 
 def _onnx_runtime(graph: bytes | str, providers: list[Any]) -> Session:

@@ -72,7 +72,7 @@ def test_a_predictor_gives_the_checkpoints_results(exported, kind, runtime, monk
     if runtime == sessions.ONNX_RUNTIME:
         monkeypatch.setattr(sessions, "installed", lambda device: [runtime])
     ours, theirs = Predictor(result.path, device="cpu"), Predictor(weights, device="cpu")
-    for size in [(97, 130), (150, 61)]:
+    for size in [(97, 130), (150, 61), (97, 130), (97, 130)]:  # OpenVINO compiles a recurring shape apart
         assert_same(ours(photo(*size)), theirs(photo(*size)))
     assert ours.model.graph.runtime == runtime
 
