@@ -317,6 +317,22 @@ def test_a_few_images_without_a_yolo_file_are_backgrounds(root, removed, used):
     assert (len(infos(config)), config.metainfo.classes) == (used, ["no", "007"])
 
 
+@pytest.mark.parametrize(("other", "emptied", "used"), [(voc, False, 5), (labelme, False, 5), (voc, True, 6)])
+def test_an_image_with_objects_in_another_format_is_no_yolo_background(root, other, emptied, used):
+    other(written(root, yolo, False), False)
+    (root / "labels/0.txt").unlink()
+    if emptied:
+        write("<annotation></annotation>", root / "Annotations/0.xml")
+    assert len(infos(init(DETECTOR, root, "--format", "yolo"))) == used
+
+
+@pytest.mark.parametrize(("folder", "names"), [(".", ["red", "blue"]), ("data", ["class 0", "class 1"])])
+def test_labelimgs_list_names_the_classes_unless_it_is_the_tools_example(root, folder, names):
+    (written(root, yolo, False) / "blocks.yaml").unlink()
+    write("red\nblue", root / folder / "predefined_classes.txt")
+    assert init(DETECTOR, root).metainfo.classes == names
+
+
 def numbered(seed, most):
     mask = np.zeros((HEIGHT, WIDTH), np.uint8)
     for number in range(1 + seed % most):

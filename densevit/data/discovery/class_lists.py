@@ -24,6 +24,7 @@ _FILES = (
         r"classes\.csv",
     ),
     r"(\w+[-_])?(class(es)?|labels?|categories)[-_ ]?(dict(_seg)?|names?|list|map|colou?rs?|ids?)\.(txt|csv)",
+    r"predefined_classes\.txt",
     *(r"labels\.csv", r"(codes|names|class|categories)\.(txt|csv)", r".*\.(names|labels)", r"classes\.json"),
 )
 _NAME_COLUMNS = ("name", "class name", "class names", "label name", "class", "label", "category")
@@ -75,6 +76,8 @@ def nearest_to(paths: list[str], labels: list[str]) -> list[str]:
 def class_list_rank(path: str) -> int | None:
     name = os.path.basename(path).lower()
     if not name.endswith((".txt", ".csv", ".names", ".labels", ".json")):
+        return None
+    if path.split("/")[-2:] == ["data", "predefined_classes.txt"]:  # labelImg comes with an example there
         return None
     return next((rank for rank, form in enumerate(_FILES) if re.fullmatch(form, name)), None)
 

@@ -1,11 +1,13 @@
 """Reads what comes beside YOLO's labels: data.yaml, or a list of classes."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from densevit.data.discovery.class_lists import find_class_list, nearest_to
+from densevit.data.discovery.content import head_of
 from densevit.data.pairing import endings
 from densevit.data.sources.patterns import files_in, suffix_of
 from densevit.data.sources.samples import Sample
@@ -49,13 +51,23 @@ def describe_yolo(root: str, source: Source, samples: list[Sample], remarks: lis
         remarks.append("No data.yaml or classes.txt names the classes, so they go by their numbers.")
         source = replace(source, names=_in_order({_highest(root, labels): ""}))
     # YOLO's tools write no file for an image without objects, nor for one that nobody has labelled yet.
-    bare = sum(not sample.label for sample in samples)
-    if bare and bare <= len(samples) / 4:
+    bare = [sample.image for sample in samples if not sample.label]
+    if bare and len(bare) <= len(samples) / 4 and not _have_objects(root, bare):
         remarks.append(
-            f"{bare:,} images have no label file. As in YOLO, they show no objects (backgrounds=True)."
+            f"{len(bare):,} images have no label file. As in YOLO, they show no objects (backgrounds=True)."
         )
         return replace(source, backgrounds=True)
     return source
+
+
+def _have_objects(root: str, images: list[str]) -> bool:
+    """Whether a VOC or labelme file shows that one was labelled, and only never converted."""
+    names = {Path(image).stem + suffix for image in images for suffix in (".xml", ".json")}
+    return any(
+        re.search(rb'<object[\s>]|"points"\s*:', head_of(os.path.join(root, path)))
+        for path in files_in(root)
+        if os.path.basename(path) in names
+    )
 
 
 def _settings(root: str, name: str) -> dict[str, Any] | None:
