@@ -29,13 +29,13 @@ def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tens
 
     uses_kernel = backend.uses_kernel(add_enlarged, fine, coarse, align_corners, kernel)
     fine, coarse = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
-    taps = None if kernel is None else kernel.permute(2, 3, 0, 1).flatten(1, 2)  # [side, side * O, I]
     if uses_kernel:
         from densevit.ops.triton.pyramid import enlarge_shift_add
 
-        tapped = coarse if taps is None else _mix_channels(coarse, taps.flatten(0, 1))
+        tapped = coarse if kernel is None else _mix_channels(coarse, kernel.permute(3, 2, 0, 1).flatten(0, 2))
         return enlarge_shift_add(fine, tapped, side, align_corners).permute(0, 3, 1, 2)
 
+    taps = None if kernel is None else kernel.permute(2, 3, 0, 1).flatten(1, 2)  # [side, side * O, I]
     (batch, height, width, channels), (h, w) = fine.shape, coarse.shape[1:3]
     shifts = tuple(range(-(side // 2), side // 2 + 1))
     total = fine.reshape(batch, height, width * channels)

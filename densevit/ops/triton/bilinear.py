@@ -49,21 +49,7 @@ def first_reader(source_index, inverse, offset):
 
 
 @triton.jit
-def sample(values, image, y, x, h, w, y_scale, y_offset, x_scale, x_offset, depth, channel, mask):
-    """[pixels, channels] in float32: the resized map at (image, y, x), from `values` [B, h, w, depth]."""
-    top, bottom, down = neighbours(y, h, y_scale, y_offset)
-    left, right, across = neighbours(x, w, x_scale, x_offset)
-    total = tl.zeros(mask.shape, tl.float32)
-    for corner in tl.static_range(4):
-        row, row_weight = (bottom, down) if corner // 2 else (top, 1.0 - down)
-        column, column_weight = (right, across) if corner % 2 else (left, 1.0 - across)
-        start = ((image * h + row) * w + column) * depth
-        loaded = tl.load(values + start[:, None] + channel[None, :], mask, other=0.0)
-        total += (row_weight * column_weight)[:, None] * loaded.to(tl.float32)
-    return total
-
-
-@triton.jit
-def locate(pixel, height, width):
-    """The image, row and column of a flat index."""
-    return pixel // width // height, (pixel // width % height).to(tl.int32), (pixel % width).to(tl.int32)
+def first_from(source_index, source, target, inverse, offset):
+    """The first resized position that reads at or after a source position."""
+    start = tl.ceil((source_index - tl.cast(offset, tl.float32)) * tl.cast(inverse, tl.float32)).to(tl.int32)
+    return tl.where(source_index == 0, 0, tl.where(source_index == source, target, tl.minimum(start, target)))

@@ -1,4 +1,8 @@
-"""Resize, cross-entropy and accuracy in one pass. The backward pass gathers, so it is deterministic."""
+"""Resize, cross-entropy, accuracy and the gradient in one pass.
+
+A program takes a cell between four source pixels, with all classes, and walks the resized pixels inside it.
+Each corner's gradient is stored apart and summed by torch, so the result is deterministic.
+"""
 
 from typing import Any
 
@@ -8,104 +12,95 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from densevit.ops.triton.bilinear import first_reader, locate, position, readers, reading, sample, share
+from densevit.ops.triton.bilinear import first_from, position, readers, reading
 
 
 def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
+    cells = logits.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
     return _CrossEntropy.apply(
-        logits.permute(0, 2, 3, 1).contiguous(), labels.contiguous(), weights.contiguous(), align_corners
+        cells, labels.contiguous(), weights.contiguous(), *logits.shape[2:], align_corners
     )
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
+        ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, h: int, w: int, align_corners: bool
     ) -> tuple[Tensor, Tensor]:
-        (_, h, w, classes), (_, height, width) = logits.shape, labels.shape
-        ctx.axes = (h, height, align_corners), (w, width, align_corners)
-        log_sums, losses = torch.empty_like(weights), torch.empty_like(weights)
-        right = torch.empty_like(labels, dtype=torch.bool)
-        _forward[(triton.cdiv(labels.numel(), 64),)](
-            logits, labels, log_sums, losses, right, labels.numel(), classes,
-            *reading(*ctx.axes[0]), *reading(*ctx.axes[1]), PIXELS=64, CLASSES=32,
+        (cells, classes), (_, height, width) = logits.shape, labels.shape
+        rows, columns = (h, height, align_corners), (w, width, align_corners)
+        losses, right = weights.new_empty(cells), torch.empty_like(labels, dtype=torch.bool)
+        # In fp16, a gradient that is not yet scaled could overflow or vanish.
+        wide = torch.float32 if logits.dtype == torch.float16 else logits.dtype
+        corners = logits.new_empty(4, cells, classes, dtype=wide)
+        padded = max(1 << (int(classes) - 1).bit_length(), 32)
+        _cells[(cells,)](
+            logits, labels, weights, losses, right, corners,
+            *reading(*rows), readers(*rows)[0], *reading(*columns), readers(*columns)[0],
+            CLASSES=int(classes), PADDED=padded, num_warps=min(max(padded // 256, 1), 16),
         )  # fmt: skip
-        ctx.save_for_backward(logits, labels, weights, log_sums)
+        ctx.save_for_backward(corners.sum(0))
         ctx.mark_non_differentiable(right)
-        return (losses * weights).sum(), right
+        ctx.dtype = logits.dtype
+        return losses.sum(), right
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, labels, weights, log_sums = ctx.saved_tensors
-        (rows, columns), classes = ctx.axes, logits.shape[3]
-        result = torch.empty_like(logits)
-        _backward[(logits.numel() // classes, triton.cdiv(classes, 32))](
-            logits, labels, weights, log_sums, grad, result, classes,
-            *reading(*rows), *readers(*rows), *reading(*columns), *readers(*columns),
-            PIXELS=8, CLASSES=32, num_warps=1,
-        )  # fmt: skip
-        return result, None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return (ctx.saved_tensors[0].float() * grad).to(ctx.dtype), None, None, None, None, None
 
 
 @triton.jit
-def _forward(
-    logits, labels, log_sums, losses, right, pixels, classes,
-    h, height, y_scale, y_offset, w, width, x_scale, x_offset,
-    PIXELS: tl.constexpr, CLASSES: tl.constexpr,
+def _cells(
+    logits, labels, weights, losses, right, corners,
+    h, height, y_scale, y_offset, y_inverse, w, width, x_scale, x_offset, x_inverse,
+    CLASSES: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)
-    live = pixel < pixels
-    image, y, x = locate(pixel, height, width)
-    label = tl.load(labels + pixel, live, other=0)
-    best = tl.full((PIXELS,), float("-inf"), tl.float32)
-    total = tl.zeros((PIXELS,), tl.float32)
-    picked = tl.zeros((PIXELS,), tl.float32)
-    for start in range(0, classes, CLASSES):
-        channel = start + tl.arange(0, CLASSES)
-        real = (channel < classes)[None, :]
-        mask = live[:, None] & real
-        z = sample(logits, image, y, x, h, w, y_scale, y_offset, x_scale, x_offset, classes, channel, mask)
-        picked += tl.sum(tl.where(channel[None, :] == label[:, None], z, 0.0), 1)
-        z = tl.where(real, z, float("-inf"))
-        higher = tl.maximum(best, tl.max(z, 1))
-        total = total * tl.exp(best - higher) + tl.sum(tl.exp(z - higher[:, None]), 1)
-        best = higher
-    # A label outside the classes must not pass unnoticed.
-    picked = tl.where((label >= 0) & (label < classes), picked, float("nan"))
-    tl.store(log_sums + pixel, best + tl.log(total), live)
-    tl.store(losses + pixel, best - picked + tl.log(total), live)
-    tl.store(right + pixel, picked == best, live)
-
-
-@triton.jit
-def _backward(
-    logits, labels, weights, log_sums, grad, result, classes,
-    h, height, y_scale, y_offset, y_inverse, y_readers,
-    w, width, x_scale, x_offset, x_inverse, x_readers,
-    PIXELS: tl.constexpr, CLASSES: tl.constexpr,
-):  # fmt: skip
-    """One source pixel sums over the resized pixels that read it."""
-    source = tl.program_id(0).to(tl.int64)
-    image, row, column = locate(source, h, w)
-    channel = tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)
-    total = tl.zeros((PIXELS, CLASSES), tl.float32)
-    for step in range(y_readers):
-        y = first_reader(row, y_inverse, y_offset) + step + tl.zeros((PIXELS,), tl.int32)
-        for start in range(0, x_readers, PIXELS):
-            x = first_reader(column, x_inverse, x_offset) + start + tl.arange(0, PIXELS)
-            live = (y < height) & (x < width)
-            mask = live[:, None] & (channel < classes)[None, :]
+    cell = tl.program_id(0)
+    image, row, column = (cell // (h * w)).to(tl.int64), cell // w % h, cell % w
+    channel = tl.arange(0, PADDED)
+    real = channel < CLASSES
+    # The last cells wrap around. Their far corners have no share, so they write the zeros at the edge.
+    upper, lower, after = (image * h + row) * w, (image * h + (row + 1) % h) * w, (column + 1) % w
+    a, b = (upper + column) * CLASSES + channel, (upper + after) * CLASSES + channel
+    c, d = (lower + column) * CLASSES + channel, (lower + after) * CLASSES + channel
+    z_a, z_b = tl.load(logits + a, real, 0.0).to(tl.float32), tl.load(logits + b, real, 0.0).to(tl.float32)
+    z_c, z_d = tl.load(logits + c, real, 0.0).to(tl.float32), tl.load(logits + d, real, 0.0).to(tl.float32)
+    zero = tl.zeros((PADDED,), tl.float32)
+    grad_a, grad_b, grad_c, grad_d, loss = zero, zero, zero, zero, 0.0
+    x_start = first_from(column, w, width, x_inverse, x_offset)
+    x_end = first_from(column + 1, w, width, x_inverse, x_offset)
+    for y in range(
+        first_from(row, h, height, y_inverse, y_offset), first_from(row + 1, h, height, y_inverse, y_offset)
+    ):
+        down = tl.maximum(position(y, h, y_scale, y_offset) - row, 0.0)
+        left = z_a + down * (z_c - z_a)
+        slope = tl.where(real, z_b + down * (z_d - z_b) - left, 0.0)
+        left = tl.where(real, left, float("-inf"))
+        grad_both, grad_far = zero, zero
+        for x in range(x_start, x_end):
             pixel = (image * height + y) * width + x
-            weight = tl.load(weights + pixel, live, other=0.0)
-            weight *= share(position(y, h, y_scale, y_offset), row)
-            weight *= share(position(x, w, x_scale, x_offset), column)
-            z = sample(
-                logits, image, y, x, h, w, y_scale, y_offset, x_scale, x_offset, classes, channel, mask
-            )
-            probability = tl.exp(tl.minimum(z - tl.load(log_sums + pixel, live, other=0.0)[:, None], 0.0))
-            is_label = channel[None, :] == tl.load(labels + pixel, live, other=0)[:, None]
-            total += weight[:, None] * (probability - is_label.to(tl.float32))
-    tl.store(result + source * classes + channel, tl.sum(total, 0) * tl.load(grad), channel < classes)
+            label, weight = tl.load(labels + pixel), tl.load(weights + pixel)
+            across = tl.maximum(position(x, w, x_scale, x_offset) - column, 0.0)
+            z, is_label = left + across * slope, channel == label.to(tl.int32)
+            best, picked = tl.max(z, 0), tl.sum(tl.where(is_label, z, 0.0), 0)
+            exps = tl.exp(z - best)
+            total = tl.sum(exps, 0)
+            # A label outside the classes must not pass unnoticed.
+            picked = tl.where((label >= 0) & (label < CLASSES), picked, float("nan"))
+            loss += weight * (best - picked + tl.log(total))
+            tl.store(right + pixel, picked == best)
+            grad = exps * (weight / total) - tl.where(is_label, weight, 0.0)
+            grad_both += grad
+            grad_far += across * grad
+        grad_near = grad_both - grad_far
+        grad_a, grad_b = grad_a + (1 - down) * grad_near, grad_b + (1 - down) * grad_far
+        grad_c, grad_d = grad_c + down * grad_near, grad_d + down * grad_far
+    plane = tl.num_programs(0).to(tl.int64) * CLASSES
+    tl.store(losses + cell, loss)
+    tl.store(corners + a, grad_a, real)
+    tl.store(corners + plane + b, grad_b, real)
+    tl.store(corners + 2 * plane + c, grad_c, real)
+    tl.store(corners + 3 * plane + d, grad_d, real)
