@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from densevit.benchmark.memory import held_by, peak_memory, recorded_peak, saved_activations
+from densevit.benchmark.memory import held_by, held_by_graphs, peak_memory, recorded_peak, saved_activations
 from densevit.benchmark.operations import Work, count_operations
 from densevit.benchmark.profiling import record, top_kernels
 from densevit.benchmark.setting import Setting
@@ -66,9 +66,12 @@ def timed(
 def _inspect(side: Side, setting: Setting) -> Figures:
     """Eager code on a CPU is slow and tunes nothing, so there the profiled call is the only warm-up."""
     calls = WARMUP_CALLS if setting.on_gpu or side.compiled else 0
+    graphs = held_by_graphs if setting.on_gpu and side.compiled else int
+    others = graphs()
     warmup = sum(time_once(side.work, setting.device) for _ in range(calls))
     events = record(side.work, setting.on_gpu)
     peak = peak_memory(side.work, setting.device) if setting.on_gpu else recorded_peak(events)
+    peak += graphs() - others
     figures = {
         "warmup": warmup,
         "path": side.path,

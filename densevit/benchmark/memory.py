@@ -22,6 +22,11 @@ def peak_memory(work: Work, device: torch.device | str = "cpu") -> int:
     return recorded_peak(record(work, on_gpu=False))
 
 
+def held_by_graphs() -> int:
+    """CUDA graphs keep their memory from one replay to the next, so `peak_memory` does not see it."""
+    return sum(part["total_size"] for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"]))
+
+
 def recorded_peak(events: list[Any]) -> int:
     """The peak on a CPU, from the events that `record` gave."""
     return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
