@@ -15,7 +15,7 @@ def inputs(size, **options):
 
 
 @pytest.mark.parametrize(("device", "dtype"), SETTINGS)
-@pytest.mark.parametrize("size", [(2, 11, 13, 5), (1, 1, 1, 70)])
+@pytest.mark.parametrize("size", [(2, 11, 19, 5), (1, 1, 1, 70)])
 def test_depthwise_gelu(size, device, dtype):
     assert_matches_definition(depthwise_gelu, *inputs(size, device=device, dtype=dtype))
 

@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 each_setting = pytest.mark.parametrize(("device", "dtype"), SETTINGS)
 each_resize = pytest.mark.parametrize(
     ("source", "target", "align_corners"),
-    [((2, 2), (3, 9), False), ((1, 3), (2, 4), True), ((3, 1), (2, 1), False)],
+    [((2, 3), (3, 11), False), ((1, 3), (2, 4), True), ((3, 1), (2, 1), False)],
 )
 
 

@@ -3,6 +3,9 @@
 A program keeps several rows of results in registers, so that each value it loads serves a column of taps.
 """
 
+# Triton has no annotation for a tuple that grows.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from typing import NamedTuple
 
 import torch
