@@ -24,6 +24,8 @@ class ConfigOptions(Action):
                 DictAction([], self.dest)(parser, namespace, [pair])
             except (ValueError, AssertionError):
                 parser.error(f"{option_string} takes KEY=VALUE pairs with balanced brackets, not {pair!r}")
+            except RecursionError:  # mmengine's parser, on a list inside braces
+                parser.error(f"{option_string} takes a dict one key at a time, as a.b=1 a.c=2, not {pair!r}")
 
 
 def add_config(parser: ArgumentParser) -> None:
