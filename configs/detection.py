@@ -37,5 +37,11 @@ test_pipeline = [
     ),
 ]
 train_dataloader = dict(
-    batch_size=16, num_workers=8, sampler=dict(type="InfiniteSampler"), batch_sampler=None
+    batch_size=16,
+    num_workers=8,
+    sampler=dict(type="InfiniteSampler"),
+    batch_sampler=None,
+    dataset=dict(pipeline=train_pipeline),
 )
+val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+test_dataloader = val_dataloader

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train nothing", "such as demo, detr_r50_coco"),
+        ("train nothing", "such as demo, detection, segmentation"),
         ("train upernet", "mpvit_upernet_ade20k"),
         ("train tiny.py --device gpu", "auto, cpu, cuda"),
         ("test best.pth tiny.py", "The config comes first"),
