@@ -1,3 +1,8 @@
 _base_ = "rfdetr_seg_small_coco.py"
 crop_size = (312, 312)
 model = dict(backbone=dict(image_size=312, windows=1))
+
+train_pipeline, test_pipeline = _base_.train_pipeline, _base_.test_pipeline
+train_pipeline[3]["scale"] = test_pipeline[1]["scale"] = crop_size
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
