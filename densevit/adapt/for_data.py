@@ -25,6 +25,7 @@ from densevit.data.discovery.proposal import Stated
 from densevit.data.findings import listing
 from densevit.errors import UserError
 from densevit.tasks import task_of
+from densevit.tasks.base import Split
 
 
 def adapt_to_data(
@@ -45,6 +46,12 @@ def adapt_to_data(
     import_densevit(config)
 
     splits, findings = survey_config(config, list(datasets))
+    if needed := _needed_for_training(splits):
+        for options in datasets.values():
+            options["source"] = dict(options["source"], not_held_out=needed)
+        _install(config, datasets)
+        splits, findings = survey_config(config, list(datasets))
+        changes.append(f"So that every class is learnt, these images are not held out: {listing(needed, 3)}")
     if any(SKIPPABLE in problem for problem in findings.faults):
         _install(config, {role: dict(options, skip_missing=True) for role, options in datasets.items()})
         changes.append("Samples that lack a readable file are left out (skip_missing=True).")
@@ -72,6 +79,15 @@ def adapt_to_data(
         weigh_classes(config, splits[0], changes)
     adapt_schedule(config, images, windows, wishes, changes)
     return changes
+
+
+def _needed_for_training(splits: list[Split]) -> list[str]:
+    """A held-out image of each class that training would otherwise never see."""
+    train, val = splits[:2]
+    if not (val.dataset.source and val.dataset.source.holdout):
+        return []
+    images = {image for label, image in val.survey.examples.items() if not train.survey.images[label]}
+    return sorted(Path(os.path.relpath(image, val.dataset.root)).as_posix() for image in images)
 
 
 def _size_heads(config: Config, count: int) -> None:

@@ -34,6 +34,7 @@ class Survey:
     samples: list[dict[str, Any]] = field(default_factory=list)
     amounts: Counter[int] = field(default_factory=Counter)
     images: Counter[int] = field(default_factory=Counter)
+    examples: dict[int, str] = field(default_factory=dict)  # an image of each label
     boxed: int = 0  # objects that came without a mask
     encoded: int = 0  # objects with an RLE mask, crowds aside
     most_objects: int = 0  # in one image
@@ -43,6 +44,13 @@ class Survey:
     unlabelled: int = 0  # images that are left out for lack of labels
     empty: int = 0  # images that are used and have no object
     files: set[str] = field(default_factory=set)  # the paths of all that are used, or that a finding names
+
+    def count(self, image: str, amounts: Mapping[int, int]) -> None:
+        """Adds one image's objects or pixels, by label."""
+        for label, amount in amounts.items():
+            self.amounts[label] += amount
+            self.images[label] += 1
+            self.examples.setdefault(label, image)
 
 
 class CheckedDataset(BaseDataset):

@@ -85,9 +85,9 @@ class ClassFolder(CheckedDataset):
                 self.report_missing(survey.findings, "Images that cannot be used", result)
             else:
                 survey.samples.append(dict(img_path=path, gt_label=label))
+                survey.count(path, {label: 1})
         if not survey.samples and not survey.findings.faults:
             survey.findings.fault(f"There are no labelled images in {self.folder}. {LAYOUT}")
-        survey.amounts = survey.images = Counter(sample["gt_label"] for sample in survey.samples)
         return survey
 
     def pair(self) -> Pairing:

@@ -71,9 +71,7 @@ class CocoDataset(CheckedDataset):
                 file.findings.note("Images are left out by filter_cfg.", image.file)
                 continue
             survey.empty += not counts
-            for label, count in counts.items():
-                survey.amounts[label] += count
-                survey.images[label] += 1
+            survey.count(path, counts)
             if image.boxed or image.encoded:
                 survey.boxed += sum(count for name, count in image.boxed.items() if name in labels)
                 survey.encoded += sum(count for name, count in image.encoded.items() if name in labels)

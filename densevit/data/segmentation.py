@@ -1,6 +1,7 @@
 """Images with a class for each pixel, from masks or from polygons."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -128,13 +129,12 @@ class SegDataset(CheckedDataset):
         return survey
 
     def _count(self, survey: Survey, pixels: list[tuple[int, int]]) -> None:
-        """Adds one image's labels, each with its number of pixels."""
+        """Adds the labels of the newest sample, each with its number of pixels. Codes may share a label."""
+        amounts: Counter[int] = Counter()
         for label, count in pixels:
-            if label == self.ignore_index:
-                survey.ignored += count
-            else:
-                survey.amounts[label] += count
-        survey.images.update({label for label, _ in pixels} - {self.ignore_index})
+            amounts[label] += count
+        survey.ignored += amounts.pop(self.ignore_index, 0)
+        survey.count(survey.samples[-1]["img_path"], amounts)
 
     def _survey_objects(self, survey: Survey) -> Survey:
         assert self.source

@@ -136,6 +136,15 @@ def test_unlucky_names_leave_enough_on_both_sides(root, is_scarce):
     assert len(stems(init(SEGMENTOR, root), "val")) == (2 if is_scarce else 8)
 
 
+def test_a_class_is_never_held_out_whole(root):
+    write_scenes(root, range(20), change=lambda labels: labels.clip(max=1))
+    rare, *others = stems(init(SEGMENTOR, root), "val")
+    write_scenes(root, [int(rare)])  # it alone has the second class
+    root.with_name("data_config.py").unlink()
+    train, val, _ = sides(init(SEGMENTOR, root))
+    assert rare in train and val == others
+
+
 def test_links_count_once(root):
     write_scenes(root, range(6))
     for folder in ("images", "masks"):

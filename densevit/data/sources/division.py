@@ -62,7 +62,7 @@ def _divide(root: str, source: Source, pairing: Pairing, compared: bool) -> dict
         copies = find_copies(root, *pictures(role), *pictures(other))
         parts[role].leave_out(problem, {one: f"{one} is {two}" for one, two in copies.items()})
     if source.holdout:
-        held = _hold_out(*pictures("train"), source.holdout, parts["val"].findings)
+        held = _hold_out(*pictures("train"), source, parts["val"].findings)
         parts["val"].samples += [sample for sample in parts["train"].samples if sample.image in held]
         parts["train"].samples = [sample for sample in parts["train"].samples if sample.image not in held]
     return parts
@@ -119,7 +119,7 @@ def _drop_links(root: str, part: Part, small: dict[str, bytes]) -> None:
     part.leave_out("Images are links to others, and count once.", reasons)
 
 
-def _hold_out(images: list[str], thumbnails: np.ndarray, share: float, findings: Findings) -> set[str]:
+def _hold_out(images: list[str], thumbnails: np.ndarray, source: Source, findings: Findings) -> set[str]:
     """A group's side depends on the name of its first image alone, so adding images moves none."""
     if not images:
         return set()
@@ -145,7 +145,9 @@ def _hold_out(images: list[str], thumbnails: np.ndarray, share: float, findings:
             draws[groups[index]] = draw_evenly(origins[index])
     draws[sizes > len(images) / 2] = 1
     # Among a few groups, chance may hold out too few images to choose a model by, or too many to train.
-    order = draws.argsort()
+    order, share = draws.argsort(), source.holdout
     fewest, most = np.searchsorted(sizes[order].cumsum(), np.array([share / 2, share * 2]) * len(images)) + 1
     held = set(order[: min(np.clip((draws < share).sum(), fewest, most), len(order) - 1)].tolist())
+    needed = set(groups[np.isin(images, source.not_held_out)].tolist())
+    held = held - needed or set([group for group in order.tolist() if group not in needed][:1]) or held
     return {image for image, group in zip(images, groups, strict=True) if group in held}

@@ -21,6 +21,7 @@ class Source:
         splits: for each role, how the paths of its images or label files begin.
         lists: for a role, a file that names its images. It overrules `splits`.
         holdout: the share of the training images that validates instead.
+        not_held_out: images that `holdout` leaves to training, each with those that are like it.
         keep_copies: leaves images that are in two splits in both, as published protocols do.
         backgrounds: an image without a label file has no objects. Otherwise it is missing its labels.
         names: YOLO's classes by their numbers, or the one class of instance masks.
@@ -36,6 +37,7 @@ class Source:
     splits: dict[str, list[str]] = field(default_factory=lambda: dict(train=[""]))
     lists: dict[str, str] = field(default_factory=dict)
     holdout: float = 0
+    not_held_out: list[str] = field(default_factory=list)
     keep_copies: bool = False
     backgrounds: bool = False
     names: list[str] = field(default_factory=list)
@@ -55,7 +57,8 @@ class Source:
         ):
             if unknown := [name for name in names if name not in choices]:
                 raise unknown_name(kind, unknown[0], choices)
-        values = {**options, **{key: _texts(options.get(key, ())) for key in ("images", "labels", "names")}}
+        lists = ("images", "labels", "names", "not_held_out")
+        values = {**options, **{key: _texts(options.get(key, ())) for key in lists}}
         if "splits" in options:
             values["splits"] = {role: _texts(starts) for role, starts in options["splits"].items()}
         source = cls(**values)
