@@ -33,7 +33,6 @@ class HungarianLoss(nn.Module):
     """
 
     compiled_methods = ("terms",)
-    sizes_vary = True
     sizes_vary = True  # with the number of objects
 
     def __init__(

@@ -61,7 +61,6 @@ class HungarianMatcher(nn.Module):
     """
 
     compiled_methods = ("costs",)
-    sizes_vary = True
     sizes_vary = True  # with the number of objects
 
     def __init__(
