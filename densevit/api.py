@@ -243,7 +243,7 @@ def train(
     if not best.exists():
         return Training(last, {}, last)
     result = Training(best, read_checkpoint(best)["meta"]["scores"], last)
-    if from_a_folder:
+    if from_a_folder and os.environ.get("RANK", "0") == "0":
         _conclude(loaded, result)
     return result
 

@@ -1,7 +1,6 @@
 """An exported detector."""
 
 from itertools import groupby
-from operator import sub
 from typing import Any
 
 from mmdet.structures import DetDataSample
@@ -13,6 +12,7 @@ from torch import Tensor
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import class_counts
 from densevit.models.build import model_class
+from densevit.models.detection.padded_tiles import seen_size, within
 from densevit.models.rfdetr.detector import full_masks
 from densevit.ops.paste_masks import paste_masks
 from densevit.runtimes.file import ExportedFile
@@ -48,16 +48,12 @@ class ExportedModel(BaseModel):
 
     def _input_size(self, sample: Any) -> tuple[int, ...]:
         """The graph pads for itself, as it clips boxes to the image. But a tile is padded further."""
-        own, step = tuple(sample.img_shape[:2]), getattr(self.data_preprocessor, "pad_size_divisor", 1)
-        padded = tuple(sample.get("pad_shape", own)[:2])
-        return padded if self.sees_padding and max(map(sub, padded, own)) >= step else own
+        return seen_size(sample, self.data_preprocessor) if self.sees_padding else tuple(sample.img_shape[:2])
 
     def _instances(self, outputs: dict[str, Tensor], sample: Any, size: tuple[int, ...]) -> InstanceData:
         scale, boxes = sample.get("scale_factor", (1, 1)), outputs["boxes"]
         boxes = boxes * boxes.new_tensor([size[1] / scale[0], size[0] / scale[1]] * 2)
         kept = outputs["scores"] > self.least_score
-        if size != tuple(sample.img_shape[:2]):  # as the model leaves out the cells of the padding
-            kept &= ((boxes[:, :2] + boxes[:, 2:]) / 2 < boxes.new_tensor(sample.ori_shape[1::-1])).all(1)
         found = InstanceData(
             bboxes=boxes[kept], scores=outputs["scores"][kept], labels=outputs["labels"][kept]
         )
@@ -66,4 +62,4 @@ class ExportedModel(BaseModel):
             found.masks = paste_masks(masks, found.bboxes, height, width, self.mask_threshold)
         if "mask_logits" in outputs:
             found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, scale)
-        return found
+        return found if size == tuple(sample.img_shape[:2]) else within(found, *sample.ori_shape[:2])
