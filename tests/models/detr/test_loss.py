@@ -3,8 +3,9 @@ import math
 
 import pytest
 import torch
+from loss_on_a_rank import run_rank
+from real_processes import CONTEXT, PATIENCE
 from tiny_detr import random_boxes, same_points, total
-from torch import distributed, multiprocessing
 
 import densevit
 from densevit.benchmark.synchronisations import count_synchronisations
@@ -116,16 +117,16 @@ def test_costs_and_terms_trace_whole_for_any_number_of_objects():
             torch.testing.assert_close(traced(*arguments), loss(*arguments))
 
 
-def run_rank(rank, folder, cases):
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save([densevit.HungarianLoss()(*case[rank]) for case in cases], folder / f"{rank}.pt")
-    distributed.destroy_process_group()
-
-
 def test_two_processes_divide_box_terms_by_the_mean_number_of_objects(tmp_path):
     counts = [(2, 7), (6, 0), (0, 1)]
     cases = [[(*outputs(1, 1, 10), random_targets(n)) for n in ranks] for ranks in counts]
-    multiprocessing.start_processes(run_rank, (tmp_path, cases), nprocs=2, start_method="fork")
+    torch.save(cases, tmp_path / "cases.pt")
+    processes = [CONTEXT.Process(target=run_rank, args=(rank, tmp_path), daemon=True) for rank in (0, 1)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(PATIENCE)
+    assert [process.exitcode for process in processes] == [0, 0]
     for rank in range(2):
         for losses, case, ranks in zip(torch.load(tmp_path / f"{rank}.pt"), cases, counts, strict=True):
             alone = densevit.HungarianLoss()(*case[rank])
