@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -40,8 +41,18 @@ def reason(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2][-200:].rstrip(".")
 
 
+@cache
+def _core() -> Any:
+    """The process's one OpenVINO core.
+
+    Each core installs a stack for signal handlers, and on release puts back the one before it. Two that are
+    released oldest first leave a freed stack in place, and the next signal, such as Ctrl-C, is fatal.
+    """
+    return library("openvino").Core()
+
+
 def _openvino(graph: bytes | str, hint: str) -> Session:
-    core = library("openvino").Core()
+    core = _core()
     model = core.read_model(graph)
     settings = dict(
         INFERENCE_PRECISION_HINT=hint,
