@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import os
 import shlex
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from densevit.errors import UserError, unknown_name
+from densevit.turns import in_turn
 
 if TYPE_CHECKING:
     from mmengine import Config
@@ -33,15 +32,6 @@ Options = Mapping[str, Any] | None
 FROM_A_FOLDER = ("segmentation", "detection")
 FITTING = ("images", "labels", "format", "splits", "backbone", "size", "epochs", "augment")
 
-_TURN = threading.RLock()
-
-
-@contextmanager
-def _in_turn() -> Iterator[None]:
-    """Even reading a config switches mmengine's default scope, which all threads share."""
-    with _TURN:
-        yield
-
 
 @dataclass(frozen=True)
 class Training:
@@ -55,7 +45,7 @@ class Training:
         return str(self.checkpoint)
 
 
-@_in_turn()
+@in_turn()
 def init(
     config: AnyPath | Config,
     out: AnyPath,
@@ -149,7 +139,7 @@ def _fitted(
     return new, changes, findings
 
 
-@_in_turn()
+@in_turn()
 def check(
     config: AnyPath | Config,
     out: AnyPath | None = None,
@@ -165,7 +155,7 @@ def check(
     return report_data(loaded, Path(out or Path("work_dirs", _name_of(loaded), "check")).expanduser())
 
 
-@_in_turn()
+@in_turn()
 def train(
     config: AnyPath | Config,
     *,
@@ -295,7 +285,7 @@ def _for_folder(name: str, flags: dict[str, Any], resume: AnyPath | bool | None,
     return config
 
 
-@_in_turn()
+@in_turn()
 def test(
     config: AnyPath | Config,
     weights: AnyPath | None = None,
@@ -344,7 +334,7 @@ def test(
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from a module that imports it
 
 
-@_in_turn()
+@in_turn()
 def export(
     config: AnyPath | Config,
     weights: AnyPath | None = None,

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -13,15 +12,14 @@ from mmengine.logging import MMLogger
 from mmengine.utils import ManagerMixin
 
 from densevit.engine.logs import quiet_logger, warnings_logged
-
-_TURN = threading.RLock()  # mmengine has one current logger and scope for all threads
+from densevit.turns import in_turn
 
 
 @contextmanager
 def session() -> Iterator[None]:
     """With a quiet console. Puts back what a run sets: seeds, torch's switches and mmengine's registers."""
     cudnn = torch.backends.cudnn
-    with _TURN, random_state_kept(), torch.enable_grad(), warnings_logged(), ExitStack() as undo:
+    with in_turn(), random_state_kept(), torch.enable_grad(), warnings_logged(), ExitStack() as undo:
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(True), force=True)
