@@ -71,15 +71,14 @@ def init(
         epochs: the number of passes over the training images, in place of one that follows their number.
         augment: "none", "no-mirror", "rotate", or the last two.
     """
+    flags = dict(locals())
+
     from densevit.configure.writing import check_new, write_config
     from densevit.data.findings import describe
 
     out = Path(out).expanduser()
     check_new(out)
-    flags: dict[str, Any] = dict(backbone=backbone, data_root=data_root, images=images, labels=labels)
-    flags |= dict(format=format, splits=splits, size=size, epochs=epochs, augment=augment)
-    flags |= dict(cfg_options=cfg_options, out=out)
-    new, changes, findings = _fitted("init", config, flags, "auto")
+    new, changes, findings = _fitted("init", **flags)
     origin = config if isinstance(config, str | os.PathLike) else "a Config"
     write_config(new, out, [f"Written by `densevit init` from {origin}.", *(f"- {c}" for c in changes)])
     for note in describe(findings.notes):
@@ -91,9 +90,7 @@ def init(
     return out
 
 
-def _fitted(
-    command: str, config: AnyPath | Config, flags: dict[str, Any], device: str
-) -> tuple[Config, list[str], Findings]:
+def _fitted(command: str, config: AnyPath | Config, **flags: Any) -> tuple[Config, list[str], Findings]:
     """What `init` makes of a config, the changes, which it prints, and what is amiss with the data.
 
     `flags` are all of the command's, which a question about the data repeats.
@@ -115,11 +112,13 @@ def _fitted(
     )
     stated = Stated(images, labels, flags["format"], flags["splits"])
     has_sizes = any("pipeline" in key or key == "crop_size" for key in flags["cfg_options"] or ())
-    on_gpu, is_timed = choose_device(device).type == "cuda", bool(flags.get("minutes"))
+    on_gpu, is_timed = (
+        choose_device(str(flags.get("device", "auto"))).type == "cuda",
+        bool(flags.get("minutes")),
+    )
     wishes = Wishes(flags["size"], flags["epochs"], augment, on_gpu, is_timed, has_sizes)
-    if not flags["data_root"] and (
-        given := [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
-    ):
+    given = [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
+    if given and not flags["data_root"]:
         raise UserError(f"{' and '.join(given)} need --data-root, the folder that the config is fitted to.")
     new = configured(config, flags["cfg_options"])
     changes, findings = swap_backbone(new, flags["backbone"]) if flags["backbone"] else [], Findings()
@@ -129,11 +128,9 @@ def _fitted(
                 changes += adapt_to_data(new, flags["data_root"], stated, wishes)
                 findings = survey_config(new, ("train", "val", "test"))[1]
     except Question as question:
-        options = [f"{key}={value}" for key, value in (flags["cfg_options"] or {}).items()]
         start = os.fspath(config) if isinstance(config, str | os.PathLike) else config.filename or "CONFIG"
-        raise UserError(
-            question.asked(["densevit", command, start], dict(flags, cfg_options=options))
-        ) from None
+        data_first = dict.fromkeys(("data_root", *FITTING)) | flags
+        raise UserError(question.asked(["densevit", command, start], data_first)) from None
     for change in changes:
         print(f"- {printable(change)}")
     return new, changes, findings
@@ -194,24 +191,15 @@ def train(
             or "none" to train from scratch.
         resume: True continues from the work folder's newest checkpoint, and a path from that one.
     """
-    began = time.monotonic()
-
+    flags, began = dict(locals()), time.monotonic()
     from densevit.configure.overrides import add_tensorboard, set_pretrained
     from densevit.engine.training.pacing import Budget
 
     budget, from_a_folder = Budget(minutes, began), isinstance(config, str) and config in FROM_A_FOLDER
-    flags: dict[str, Any] = dict(
-        data_root=data_root, images=images, labels=labels, format=format, splits=splits
-    )
-    flags |= dict(backbone=backbone, size=size, epochs=epochs, augment=augment, minutes=minutes)
-    flags |= dict(work_dir=work_dir, pretrained=pretrained, cfg_options=cfg_options)
-    flags |= {
-        key: value for key, value in dict(device=device, precision=precision).items() if value != "auto"
-    }
     if minutes and epochs:
         raise UserError("--minutes and --epochs both set the run's length. Give one of them.")
     if from_a_folder:
-        loaded = _for_folder(str(config), flags, resume, str(device))
+        loaded = _for_folder(str(config), flags)
     elif given := [f"--{key}" for key in FITTING if flags[key]]:
         raise UserError(
             f"With this config, {given[0]} is for `densevit init CONFIG --data-root DIR --out FILE`. Train "
@@ -264,20 +252,20 @@ def _conclude(config: Config, result: Training) -> None:
         print(f"`densevit test {name}` scores it on the test split, which training has not looked at.")
 
 
-def _for_folder(name: str, flags: dict[str, Any], resume: AnyPath | bool | None, device: str) -> Config:
+def _for_folder(name: str, flags: dict[str, Any]) -> Config:
     """A config that is fitted to the data. A resumed run keeps the one that it began with."""
     from densevit.configure.writing import write_config
     from densevit.engine.work_folder import LAST_CONFIG
 
     folder = earlier = Path(flags["work_dir"] or Path("work_dirs", name)).expanduser()
-    if isinstance(resume, str | os.PathLike) and resume != "auto":
+    if isinstance(resume := flags["resume"], str | os.PathLike) and resume != "auto":
         earlier = Path(resume).expanduser().parent
     if resume and (earlier / LAST_CONFIG).is_file() and any(earlier.glob("*.pth")):
         print(f"The run keeps the config that it began with, {earlier / LAST_CONFIG}")
         config = configured(earlier / LAST_CONFIG, flags["cfg_options"], flags["data_root"])
     elif flags["data_root"]:
         with TemporaryDirectory() as scratch:  # options steer the fitting, and then have the last word
-            write_config(_fitted("train", name, flags, device)[0], file := Path(scratch, f"{name}.py"))
+            write_config(_fitted("train", **flags)[0], file := Path(scratch, f"{name}.py"))
             config = configured(file, flags["cfg_options"])
     else:
         raise UserError(f"`densevit train {name}` needs --data-root, the folder of your labelled images.")

@@ -96,7 +96,7 @@ def add_device(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--precision",
-        choices=["auto", "fp32", "bf16", "fp16"],
+        choices=["auto", "mixed", "fp32", "bf16", "fp16"],
         default="auto",
         help="auto is bf16 for training on a GPU that has it, and fp32 otherwise",
     )

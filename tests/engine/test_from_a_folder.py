@@ -1,6 +1,7 @@
 """`densevit train segmentation|detection`, `--minutes`, and tiles."""
 
 import json
+import shlex
 import shutil
 import time
 from copy import deepcopy
@@ -17,6 +18,7 @@ from tiny_light import options
 from tiny_runs import assert_same_run, history, newest, segmentation_config, train, write_rectangles
 
 import densevit
+from densevit import cli
 from densevit.adapt import framing
 from densevit.configure.loading import load_config
 from densevit.data.scenes import write_scenes
@@ -79,6 +81,14 @@ def test_a_question_repeats_the_train_command(tmp_path):
         UserError, match=r"densevit train segmentation --data-root .* --labels .*--minutes 0.5"
     ):
         run("segmentation", tmp_path, tmp_path / "work", minutes=0.5)
+
+    given = ["train", "segmentation", "--data-root", str(tmp_path), "--work-dir", str(tmp_path / "work")]
+    given += ["--amp", "--eager", "--resume", "--auto-scale-lr", "--cfg-options", "head_start=2"]
+    with pytest.raises(SystemExit, match="Run the command") as stop:
+        cli.main(given)
+    offered = shlex.split(str(stop.value).splitlines()[-1])[1:]
+    before, after = (vars(cli.build_parser().parse_args(words)) for words in (given, offered))
+    assert {key for key in before if before[key] != after[key]} == {"images", "labels", "parser"}
 
 
 def test_minutes_set_the_length_and_the_run_is_an_ordinary_one(tmp_path):

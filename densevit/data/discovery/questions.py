@@ -18,17 +18,21 @@ class Question(UserError):
         super().__init__(self.asked([], {}))
 
     def asked(self, command: Sequence[str], given: Mapping[str, Any]) -> str:
-        """With a whole command for each option. `given` holds the flags that the user gave."""
+        """With a whole command for each option. `given` holds the arguments of the user's call."""
         lines = [f"{self.problem} Run the command for the one that you mean."]
         for description, chosen in self.options[:_MOST_SHOWN]:
-            words = list(command)
-            for key, value in {**given, **chosen}.items():
-                values = (
-                    [*map(str, value)] if isinstance(value, list | tuple) else [str(value)] if value else []
-                )
-                flag = f"--{key.replace('_', '-')}"
-                words += [flag, *(f"./{v}" if v.startswith("-") else v for v in values)] if values else []
-            lines += ["", f"  {printable(description)}", f"    {shlex.join(words)}"]
+            flags = [word for flag in {**given, **chosen}.items() for word in _words(*flag)]
+            lines += ["", f"  {printable(description)}", f"    {shlex.join([*command, *flags])}"]
         if (rest := len(self.options) - _MOST_SHOWN) > 0:
             lines += ["", f"  There are {rest:,} more. Point --data-root at the folder of one data set."]
         return "\n".join(lines)
+
+
+def _words(key: str, value: Any) -> list[str]:
+    """An argument of the API as the command line has it. A default has no words."""
+    if not value or (value == "auto" and key in ("device", "precision", "compile", "backend")):
+        return []
+    if isinstance(value, Mapping):
+        value = [f"{name}={item}" for name, item in value.items()]
+    values = map(str, value if isinstance(value, list | tuple) else [] if value is True else [value])
+    return [f"--{key.replace('_', '-')}", *(f"./{v}" if v.startswith("-") else v for v in values)]
