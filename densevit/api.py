@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from densevit.errors import UserError, unknown_name
+from densevit.files import writing_to
 from densevit.turns import in_turn
 
 if TYPE_CHECKING:
@@ -372,10 +373,8 @@ def export(
             network = network_of(config, weights, cfg_options, data_root, backbone_only)
         proof = Proof(network.trained, source, precision) if scored and network.trained else None
         print("Exporting and checking.", flush=True)
-        try:
+        with writing_to(path):
             result = write_onnx(network, path, size, proof)
-        except OSError as error:
-            raise UserError(f"Could not write {path}: {error}. Give --out another place.") from error
     print(result)
     return result
 

@@ -11,14 +11,20 @@ from typing import Any, BinaryIO
 from densevit.errors import UserError
 
 
+@contextmanager
+def writing_to(place: Path, flag: str = "--out") -> Iterator[None]:
+    """For a block that writes the file or folder which `flag` names."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {place} ({error}). Free space, or give another {flag}.") from error
+
+
 def writable_folder(name: str | Path, flag: str = "--out") -> Path:
     """Makes the folder and tries it, before any long work."""
-    folder = Path(name).expanduser()
-    try:
+    with writing_to(folder := Path(name).expanduser(), flag):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give another {flag}.") from error
     return folder
 
 

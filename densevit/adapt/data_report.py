@@ -15,7 +15,7 @@ from densevit.data.cache import reading_once
 from densevit.data.discovery.inventory import by_kind
 from densevit.data.findings import describe
 from densevit.errors import UserError
-from densevit.files import write_json
+from densevit.files import write_json, writing_to
 from densevit.tasks.base import Split
 
 _MOST_PRINTED = 10
@@ -78,16 +78,12 @@ def report_data(config: Config, folder: Path) -> DataSummary:
     ]
     listed, sheet = folder / "problems.txt", folder / "samples.png"
     picture = None if findings.faults else draw_samples(config, splits[0])
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         listed.write_text("".join(everything), encoding="utf-8")
         write_json(folder / "summary.json", summary)
         if picture:
             picture.save(sheet, compress_level=1)  # photos shrink little further, for much more time
-    except OSError as error:
-        raise UserError(
-            f"Could not write in {folder}: {error.strerror}. Choose another with --out."
-        ) from error
     if findings.faults:
         raise UserError(f"The faults above would stop training. {listed} lists every file and id.")
     print(

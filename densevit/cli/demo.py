@@ -6,7 +6,7 @@ from pathlib import Path
 
 from densevit import api
 from densevit.cli._options import add_cfg_options, add_device, prepare_device
-from densevit.errors import UserError
+from densevit.files import writing_to
 
 TRAINING_SCENES, UNSEEN_SCENES, SHOWN_SCENES = 400, 48, 8
 
@@ -32,10 +32,8 @@ def run(args: Namespace) -> None:
     folder = args.work_dir.expanduser()
     config = load_config(shipped_configs()["demo"], args.cfg_options)
     print(f"Drawing {TRAINING_SCENES} scenes to train on, and {UNSEEN_SCENES} to score on.", flush=True)
-    try:
+    with writing_to(folder, "--work-dir"):
         scenes = write_scenes(folder / "scenes", TRAINING_SCENES, UNSEEN_SCENES)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give another --work-dir.") from error
     unseen = scenes / "images" / "validation"
     jobs = plan(list_images(unseen)[:SHOWN_SCENES], folder / "predictions")
 

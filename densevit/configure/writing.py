@@ -15,6 +15,7 @@ from densevit.configure.keys import TOP_LEVEL
 from densevit.configure.variables import is_named
 from densevit.console import printable
 from densevit.errors import UserError
+from densevit.files import writing_to
 
 _WIDTH = 110
 _ALIASES = {"test_dataloader": "val_dataloader", "test_evaluator": "val_evaluator"}
@@ -67,12 +68,10 @@ def write_config(config: Config, path: str | os.PathLike[str], comments: Sequenc
     """Writes a new file, and never over an existing one."""
     path, text = Path(path), config_text(config, comments)
     check_new(path)
-    try:
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
-    except OSError as error:
-        raise UserError(f"Could not write {path}: {error.strerror}.") from error
 
 
 def _inert(text: str) -> str:

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from densevit.console import Progress
 from densevit.errors import UserError
+from densevit.files import writing_to
 from densevit.transfer import fetched, require_space
 
 
@@ -73,13 +74,9 @@ def download(archives: Sequence[Archive], folder: Path) -> None:
                 print(f"{folder / part} is already there.")
         if not _missing(archive, folder):
             continue
-        path = folder / Path(archive.url).name
-        try:
-            with _claimed(folder):
-                if missing := _missing(archive, folder):  # another process may have held the lock
-                    _add(archive, missing, path)
-        except OSError as error:
-            raise UserError(f"Could not write to {folder} ({error}). Free space, or change --out.") from error
+        with writing_to(folder), _claimed(folder):
+            if missing := _missing(archive, folder):  # another process may have held the lock
+                _add(archive, missing, folder / Path(archive.url).name)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from densevit.console import Progress, printable
 from densevit.data.image_kind import as_picture
 from densevit.data.images import IMAGE_SUFFIXES, read_image
 from densevit.errors import UserError
+from densevit.files import writing_to
 from densevit.inference.outputs import (
     CLASSES,
     LABELS,
@@ -50,7 +51,7 @@ def predict_files(
     if labels and not predictor.task.dense:
         raise UserError("--labels writes boxes and polygons, and a classifier gives neither. Drop it.")
     records = predictor.task.records(predictor.naming, predictor.dataset, [job.path for job in jobs])
-    try:
+    with writing_to(out):
         claim(out)
         with json_list(out / CLASSES) as append:
             for label in range(len(predictor.classes)):
@@ -67,8 +68,6 @@ def predict_files(
                 for job, result, pictures in (run.videos if are_videos else run.images)([*some]):
                     for record in records.of_image(job.path, result, pictures):
                         append(record)
-    except OSError as error:
-        raise UserError(f"Could not write to {out} ({error}). Free space, or change --out.") from error
     return run.failures
 
 
