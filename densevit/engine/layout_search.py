@@ -11,7 +11,7 @@ from mmengine.dist import is_main_process
 from densevit.configure.writing import config_text
 from densevit.console import say
 from densevit.engine import runs
-from densevit.engine.hardware.distributed import find_launcher, process_group
+from densevit.engine.hardware.distributed import process_group
 from densevit.engine.session import session
 from densevit.errors import UserError
 from densevit.files import writable_folder, write_json
@@ -59,11 +59,7 @@ def search_layout(config: Config, *run_options: str) -> Layout:
         say(f"Layout {name}: top-1 {record['top1'][name]:.2f}")
         return record["top1"][name]
 
-    options = (config.get("env_cfg") or {}).get("dist_cfg", {})
-    with (
-        process_group(config.get("launcher") or find_launcher(), (*run_options, "auto")[0], options),
-        session(),
-    ):
+    with process_group(config, run_options[0]), session():
         best = build_up([len(word) for word in words], score)
         _write_record(path, dict(record, best=best))
         say(f"The best is model.backbone.layout={best}, trained in {path.with_name('-'.join(best))}")

@@ -20,7 +20,7 @@ from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import stored_config
 from densevit.configure.parts import require_parts
 from densevit.console import log_to_file, say, table
-from densevit.engine.hardware.distributed import find_launcher, process_group
+from densevit.engine.hardware.distributed import process_group
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.reporting import Reporter
 from densevit.engine.runner import Runner
@@ -111,8 +111,7 @@ def test(
 @contextmanager
 def _session(config: Config, device: str) -> Iterator[torch.device]:
     """Joins the other processes, and rewords the failures that users can mend."""
-    options = (config.get("env_cfg") or {}).get("dist_cfg", {})
-    with process_group(config.get("launcher") or find_launcher(), device, options) as chosen, session():
+    with process_group(config, device) as chosen, session():
         try:
             yield chosen
         except torch.OutOfMemoryError as error:

@@ -2,12 +2,12 @@
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
 import torch
+from mmengine import Config
 from torch import distributed
 
 from densevit.engine.hardware.device import choose_device
@@ -28,9 +28,10 @@ def find_launcher() -> str:
 
 
 @contextmanager
-def process_group(launcher: str, device_name: str, options: Mapping[str, Any]) -> Iterator[torch.device]:
-    """Yields this process's device. `options` is the config's `env_cfg.dist_cfg`."""
-    device = choose_device(device_name)
+def process_group(config: Config, device_name: str) -> Iterator[torch.device]:
+    """Yields this process's device. Reads the config's `launcher` and `env_cfg.dist_cfg`."""
+    device, launcher = choose_device(device_name), config.get("launcher") or find_launcher()
+    options = (config.get("env_cfg") or {}).get("dist_cfg", {})
     if launcher == "none" or distributed.is_initialized():
         yield device
         return
