@@ -3,6 +3,7 @@
 There it runs as `against_compiled.py FOLDER`, on the configs in that folder, and writes `compiled.pt`.
 """
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import densevit  # noqa: F401  (must leave a compiled extension alone)
 
 
 def operations():
-    """The two that a CPU build of mmcv has."""
+    """Those that a CPU build of mmcv has."""
     from mmcv import ops
 
     random = np.random.default_rng(0)
@@ -34,6 +35,40 @@ def operations():
             pooled.detach(),
             *torch.autograd.grad(pooled.square().sum(), features),
         )
+    for offset, method in itertools.product((0, 1), ("naive", "linear", "gaussian")):
+        results[f"soft nms {offset} {method}"] = ops.soft_nms(boxes, scores, 0.3, 0.5, 0.05, method, offset)
+    results["batched soft nms"] = ops.batched_nms(boxes, scores, labels, dict(type="soft_nms"))
+    results["nms match"] = ops.nms_match(torch.column_stack([boxes, scores]), 0.4)
+
+    def record(name, function, *shapes, scales=(1,) * 5):
+        inputs = [
+            scale * torch.tensor(random.normal(size=shape))
+            for shape, scale in zip(shapes, scales, strict=False)
+        ]
+        output = function(*(tensor.requires_grad_() for tensor in inputs))
+        results[name] = output.detach(), *torch.autograd.grad(output.square().sum(), inputs)
+
+    for case in range(40):
+        groups, moves, *kernel = random.integers(1, 4, 4).tolist()
+        stride, padding, dilation = (tuple(pair) for pair in random.integers(1, 3, (3, 2)).tolist())
+        x, weight = (2, groups * moves, *random.integers(5, 12, 2)), (2 * groups, moves, *kernel)
+        size = torch.conv2d(
+            torch.zeros(x), torch.zeros(weight), None, stride, padding, dilation, groups
+        ).shape[2:]
+        conv, taps = (stride, padding, dilation, groups, moves), moves * kernel[0] * kernel[1]
+        scales = 1, 2 * (case % 2), 1, 1, 1  # offsets of zero put every sample on a kink
+        shapes = x, (2, 2 * taps, *size), weight
+        record(f"dcn {case}", lambda *a, conv=conv: ops.deform_conv2d(*a, *conv), *shapes, scales=scales)
+        size = [side + 3 * (case % 3 == 0) for side in size]  # as in DyHead
+        shapes = x, (2, 2 * taps, *size), (2, taps, *size), weight, weight[:1]
+        record(
+            f"dcnv2 {case}",
+            lambda *a, conv=conv: ops.modulated_deform_conv2d(*a, *conv),
+            *shapes,
+            scales=scales,
+        )
+    for kind, window in itertools.product(("collect", "distribute"), [(3, 4), (9, 7), (12, 1)]):
+        record(f"psa {kind} {window}", ops.PSAMask(kind, window), (2, window[0] * window[1], 5, 4))
     return results
 
 

@@ -45,7 +45,7 @@ def _mmcv_ops() -> str:
     if is_compiled():
         return "compiled, from mmcv itself"
     supplied = import_module("densevit.mmcv_ops.extension").SUPPLIED
-    names = dict.fromkeys(name.removesuffix("_forward").removesuffix("_backward") for name in supplied)
+    names = dict.fromkeys(name.split("_forward")[0].split("_backward")[0] for name in supplied)
     return f"supplied by densevit: {', '.join(names)}"
 
 

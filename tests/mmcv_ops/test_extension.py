@@ -10,40 +10,18 @@ from hypothesis import strategies as st
 from mmcv import ops
 from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
+from op_checks import (
+    assert_float32_rounded_once,
+    bilinear,
+    devices,
+    halves,
+    output_and_gradients,
+    random_boxes,
+)
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 from densevit.errors import UserError
-
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-
-
-def random_boxes(count, side):
-    corner = torch.rand(count, 2) * side
-    return torch.cat([corner, corner + 1 + torch.rand(count, 2) * side / 2], dim=1)
-
-
-def output_and_gradients(function, *inputs):
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = function(*inputs)
-    weights = (torch.arange(output.numel()) % 7 - 3).view(output.shape).to(output)
-    return output, *torch.autograd.grad(output, inputs, weights)
-
-
-def assert_float32_rounded_once(function, dtype, *inputs):
-    inputs = [tensor.to(dtype) for tensor in inputs]
-    with torch.autocast(inputs[0].device.type, dtype):
-        ours = output_and_gradients(function, *inputs)
-    exact = output_and_gradients(function, *(tensor.float() for tensor in inputs))
-    assert_close(ours, [tensor.to(dtype) for tensor in exact])
-
-
-def bilinear(image, y, x):
-    """A (C, H, W) image at a point in pixels, with zeros outside."""
-    rows = (1 - (torch.arange(image.shape[1], device=image.device) - y).abs()).relu()
-    columns = (1 - (torch.arange(image.shape[2], device=image.device) - x).abs()).relu()
-    return (image * rows[:, None] * columns).sum((1, 2))
 
 
 @devices
@@ -174,7 +152,7 @@ def test_deformable_attention_in_half_precision(device, dtype):
 
 
 def test_missing_operations_name_themselves_and_the_remedy():
-    with pytest.raises(UserError, match=r"softnms.*conda-forge"):
-        ops.soft_nms(random_boxes(3, 9), torch.rand(3))
+    with pytest.raises(UserError, match=r"nms_rotated.*conda-forge"):
+        ops.nms_rotated(torch.rand(3, 5), torch.rand(3), 0.5)
     with pytest.raises(UserError, match="pool_mode='max'"):
         ops.roi_align(torch.rand(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 2, 2]]), 2, 1.0, 0, "max")
