@@ -5,8 +5,10 @@ from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+
 from densevit.data.checked import INIT, CheckedDataset, Survey
-from densevit.data.coco_file import CocoFile, labels_of, unpack_objects
+from densevit.data.coco_file import CocoFile, labels_of, region_of, unpack_objects
 from densevit.data.findings import listing
 from densevit.data.objects import read_objects
 from densevit.errors import UserError
@@ -25,9 +27,17 @@ class CocoDataset(CheckedDataset):
 
     A sample's `instances` are for mmdet's LoadAnnotations. Its `objects` are the same ones in COCO's form,
     for the metric, and include those under a pixel wide or high, which mmdet does not train on.
+
+    An object without a mask goes through the pipeline with the outline of its box. If a sample has one,
+    `gt_instances.has_mask` tells them apart. `ignore_boxed` is for mask heads that do not read that: it makes
+    them ignored instances, as mmdet does. densevit's checks set it for each run.
     """
 
     unit = "objects"
+
+    def __init__(self, ignore_boxed: bool = False, **kwargs: Any) -> None:
+        self.ignore_boxed = ignore_boxed
+        super().__init__(**kwargs)
 
     @staticmethod
     def benchmark() -> dict[str, Any]:
@@ -42,11 +52,28 @@ class CocoDataset(CheckedDataset):
         for found in objects:
             x, y, width, height = found["bbox"]
             if width >= 1 and height >= 1:
-                box, mask = [x, y, x + width, y + height], found["segmentation"]
-                instances.append(
-                    dict(bbox=box, bbox_label=found["label"], ignore_flag=found["iscrowd"], mask=mask)
-                )
+                box, mask, flag = [x, y, x + width, y + height], region_of(found), found["iscrowd"]
+                instances.append(dict(bbox=box, bbox_label=found["label"], ignore_flag=flag, mask=mask))
+                if not found["segmentation"] and not flag:
+                    instances[-1].update(dict(ignore_flag=1) if self.ignore_boxed else dict(is_boxed=True))
         return dict(info, instances=instances, objects=objects)
+
+    def prepare_data(self, idx: int) -> Any:
+        """Every step keeps the labels in line with the objects, so a negative one marks a box on its way."""
+        info = dict(self.get_data_info(idx), is_checked=True)
+        if not any(getattr(step, "with_mask", False) for step in self.pipeline.transforms):
+            return self.pipeline(info)
+        info["instances"] = [
+            dict(each, bbox_label=~each["bbox_label"]) if "is_boxed" in each else each
+            for each in info["instances"]
+        ]
+        result = self.pipeline(info) or {}
+        if "gt_bboxes_labels" in result:
+            result["gt_bboxes_labels"] = np.maximum(labels := result["gt_bboxes_labels"], ~labels)
+        truth = getattr(result.get("data_samples"), "gt_instances", None)
+        if truth and "labels" in truth and (truth.labels < 0).any():
+            truth.has_mask, truth.labels = truth.labels.numpy() >= 0, truth.labels.maximum(~truth.labels)
+        return result or None
 
     def get_cat_ids(self, idx: int) -> list[int]:
         return [instance["bbox_label"] for instance in self.get_data_info(idx)["instances"]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from densevit.data.cache import remembered, stamp
-from densevit.data.coco_objects import as_flag, clean_object
+from densevit.data.coco_objects import Mask, as_flag, clean_object
 from densevit.data.findings import Findings
 from densevit.data.images import MAX_PIXELS
 from densevit.data.pairing import normal
@@ -17,7 +17,7 @@ from densevit.data.text import composed, read_json
 from densevit.errors import UserError
 
 MOST_BOXED = 0.25  # the share of objects without a mask up to which masks are learnt
-BOXED = "Objects have no mask, or only polygons of under three points. Their box stands in for it."
+BOXED = "Objects have no mask, or only polygons of under three points. Only their boxes are used."
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 _UNKNOWN_SIZE = (2**15, 2**15)  # nothing lies outside an image whose size the file leaves out
 
@@ -58,6 +58,12 @@ def labels_of(classes: Sequence[str]) -> dict[str, int]:
 def unpack_objects(packed: bytes, labels: dict[str, int]) -> list[dict[str, Any]]:
     """id, label, bbox (x, y, w, h), area, iscrowd and segmentation of each object of the named classes."""
     return [dict(found, label=labels[name]) for name, found in marshal.loads(packed) if name in labels]
+
+
+def region_of(found: dict[str, Any]) -> Mask:
+    """An object's mask, or the outline of its box if it has none."""
+    x, y, w, h = found["bbox"]
+    return found["segmentation"] or [[x, y, x + w, y, x + w, y + h, x, y + h]]
 
 
 def read_coco(path: str | os.PathLike[str]) -> CocoFile:
@@ -178,7 +184,6 @@ def clean(content: dict[str, Any], findings: Findings) -> tuple:
     names, parents = _categories(content, findings)
     images = _images(content, findings)
     objects = defaultdict(list)
-    boxed = set()
     seen = set()
     annotations = content.get("annotations") or []
     if _are_all_crowds(annotations):
@@ -211,16 +216,13 @@ def clean(content: dict[str, Any], findings: Findings) -> tuple:
             continue
         if not found["segmentation"]:
             findings.note(BOXED, name)
-            x, y, w, h = found["bbox"]
-            found["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
-            boxed.add(id(found["segmentation"]))
         found["id"] = key
         objects[image].append((names[category], found))
     _check_units(images, objects, findings)
     rows = []
     for key, entry in images.items():
         own = objects.get(key, []) if is_official else _without_doubles(objects.get(key, []), findings)
-        plain = [name for name, o in own if id(o["segmentation"]) in boxed]
+        plain = [name for name, o in own if not o["segmentation"]]
         encoded = [name for name, o in own if isinstance(o["segmentation"], dict) and not o["iscrowd"]]
         counts = (_counted(kind) for kind in ([name for name, _ in own], plain, encoded))
         rows.append((key, *entry, *counts, marshal.dumps(own)))

@@ -146,4 +146,4 @@ def clean_object(
     if not area > 0:
         area = (_measure(mask, size)[1] if mask else 0) or width * height
     crowd = int(_is_crowd(annotation, name, findings))
-    return dict(bbox=[x, y, width, height], area=area, iscrowd=crowd, segmentation=mask)
+    return dict(bbox=[x, y, width, height], area=area, iscrowd=crowd, segmentation=mask or [])

@@ -10,11 +10,12 @@ import numpy as np
 from pycocotools import mask as rle
 
 from densevit.data.cache import remembered
-from densevit.data.coco_file import unpack_objects
+from densevit.data.coco_file import region_of, unpack_objects
+from densevit.data.formats.common import IGNORED
 
 
 class Drawing(NamedTuple):
-    """Pixels outside every object have the first label."""
+    """Pixels outside every object have the first label. An object without a mask is an ignored box."""
 
     packed: bytes
     width: int
@@ -29,12 +30,14 @@ class Drawing(NamedTuple):
             for found in objects:
                 areas[found["label"]].append(found["area"])
             largest = {label: max(own) for label, own in areas.items()}
-            objects.sort(key=lambda found: (-largest[found["label"]], found["label"]))
+            objects.sort(
+                key=lambda found: (-largest[found["label"]], found["label"], bool(found["segmentation"]))
+            )
         canvas = np.zeros((self.height, self.width), np.min_scalar_type(max(self.labels.values())), order="F")
-        for label, group in groupby(objects, lambda found: found["label"]):
-            masks = [
-                mask for found in group for mask in as_runs(found["segmentation"], self.height, self.width)
-            ]
+        for label, group in groupby(
+            objects, lambda o: o["label"] if o["segmentation"] else self.labels[IGNORED]
+        ):
+            masks = [mask for found in group for mask in as_runs(region_of(found), self.height, self.width)]
             canvas[rle.decode(rle.merge(masks)).view(bool)] = label
         return np.ascontiguousarray(canvas)
 

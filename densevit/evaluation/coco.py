@@ -109,6 +109,7 @@ class CocoMetric(Reviewer, BaseMetric):
         # Samplers repeat images to give every process as many. pycocotools breaks ties by image id.
         images = sorted(dict(results).values(), key=lambda image: (isinstance(image.id, str), image.id))
         classes = self.dataset_meta["classes"]
+        matchings = [] if self.format_only else [*map(Matching, images)]
         figures: dict[str, float] = {}
         columns: dict[str, np.ndarray] = {}
         for kind in self.metrics:
@@ -116,7 +117,8 @@ class CocoMetric(Reviewer, BaseMetric):
                 self._write(images, kind)
             if self.format_only:
                 continue
-            scores = score(images, len(classes), kind, self.max_detections)
+            scored = [each.for_masks() for each in matchings] if kind == "segm" else images
+            scores = score(scored, len(classes), kind, self.max_detections)
             overall = scores.average_precisions() | scores.average_recalls()
             figures |= {f"{kind}_{name}": value for name, value in overall.items()}
             rows = [scores.average_precisions(label) for label in range(len(classes))]
@@ -128,13 +130,12 @@ class CocoMetric(Reviewer, BaseMetric):
             say(_table(kind, [*by_class, ("all", scores.average_precisions())]))
             if self.classwise:
                 figures |= {f"{name}_precision": row["mAP"] for name, row in by_class}
-        return figures if self.format_only else figures | self._at_threshold(images, columns)
+        return figures if self.format_only else figures | self._at_threshold(matchings, columns)
 
     def _at_threshold(
-        self, images: Sequence[ScoredImage], columns: dict[str, np.ndarray]
+        self, matchings: Sequence[Matching], columns: dict[str, np.ndarray]
     ) -> dict[str, float]:
-        classes, matchings = self.dataset_meta["classes"], [*map(Matching, images)]
-        curve = curve_of(matchings)
+        classes, curve = self.dataset_meta["classes"], curve_of(matchings)
         best = curve.best()
         threshold = (best or 0) if self.threshold is None else self.threshold
         if self.worst or self.confusion_matrix:

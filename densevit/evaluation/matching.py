@@ -1,11 +1,13 @@
 """Says which detections are right, and what the others were mistaken for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
 
+from densevit.data.coco_file import region_of
 from densevit.evaluation.coco_scores import ScoredImage
 from densevit.evaluation.thresholds import Curve
 
@@ -42,6 +44,21 @@ class Matching:
         true = [np.append(self.labels, none)[matches[right | wrong]], self.labels[missed]]
         predicted = [self.image.labels[right | wrong], np.full(missed.sum(), none)]
         return np.stack([np.concatenate(true), np.concatenate(predicted)])
+
+    def for_masks(self) -> ScoredImage:
+        """The image, in which an object without a mask is neither a hit nor a miss.
+
+        It takes the mask of the detection that found its box, and an area that no size range holds. COCO
+        gives such an object one detection at most, and only one that matches no other object.
+        """
+        finders = {match: row for row, match in enumerate(self.matches.tolist())}
+        objects = []
+        for index, found in enumerate(self.image.objects):
+            if found["segmentation"] or found["iscrowd"]:
+                objects.append(found if found["segmentation"] else dict(found, segmentation=region_of(found)))
+            elif index in finders:
+                objects.append(dict(found, segmentation=self.image.masks[finders[index]], area=-1))
+        return replace(self.image, objects=objects)
 
     def _overlaps(self) -> np.ndarray:
         overlaps = rle.iou(self.image.boxes, self.boxes, self.crowds.tolist())

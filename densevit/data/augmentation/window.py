@@ -104,7 +104,9 @@ class RandomWindow(BaseTransform):
         if "gt_masks" in results:
             masks = warp.masks(results["gt_masks"][kept])
             if self.rotate and len(kept):
-                corners = masks.get_bboxes("hbox").numpy().clip(0, np.tile(warp.size, 2))
+                tight = masks.get_bboxes("hbox").numpy().clip(0, np.tile(warp.size, 2))
+                is_boxed = results["gt_bboxes_labels"][kept, None] < 0  # as CocoDataset marks them
+                corners = np.where(is_boxed, corners, tight)
             shown = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(1))
             results["gt_masks"], kept, corners = masks[shown], kept[shown], corners[shown]
         boxes, corners = results["gt_bboxes"], corners.astype(np.float32)

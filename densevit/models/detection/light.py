@@ -17,7 +17,7 @@ from densevit.models.detection.graphs import Candidates, padded
 from densevit.models.detection.light_heads import MASK_STRIDE, STRIDE, BoxMaskHead, CellHead, Cells
 from densevit.models.detection.light_loss import Assignment, CellLoss, masks_in_boxes
 from densevit.models.detection.padded_tiles import seen_size, within
-from densevit.models.detection.sampling import gather_boxes
+from densevit.models.detection.sampling import gather_boxes, have_masks
 from densevit.models.detection.suppression import image_limits
 from densevit.models.light import WIDTHS, Light
 from densevit.ops.overlaps import nms_mask, pairwise_iou
@@ -79,15 +79,17 @@ class LightDetector(Light, BaseDetector):
         """In the predicted boxes of the cells with the largest shares, which are each object's best first."""
         assert self.mask_head
         height, width = images.shape[2:]
-        shares, chosen = given.shares.topk(max(1, height * width // PIXELS_PER_MASK), dim=1)
+        *starts, count = accumulate(map(len, truths), initial=0)
+        objects = given.objects + upload(starts, images.device)[:, None]
+        known = upload([*have_masks(truths).tolist(), False], images.device)[objects]
+        shares, chosen = (given.shares * known).topk(max(1, height * width // PIXELS_PER_MASK), dim=1)
         boxes = gather_boxes(cells.boxes.detach(), chosen)
         logits = self.mask_head(level, _rows(cells.features, chosen), boxes)
-        *starts, count = accumulate(map(len, truths), initial=0)
         masks = torch.zeros(count + 1, height, width, dtype=torch.uint8, pin_memory=images.is_cuda)
         for start, truth in zip(starts, truths, strict=True):
             own = truth.masks.to_ndarray()[:, :height, :width]
             masks.numpy()[start : start + len(own), : own.shape[1], : own.shape[2]] = own
-        indices = given.objects.gather(1, chosen) + upload(starts, images.device)[:, None]
+        indices = objects.gather(1, chosen)
         wanted = masks_in_boxes(upload(masks, images.device), indices, boxes).to(logits.dtype)
         entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((2, 3))
         return MASK_WEIGHT * (entropy * (shares > 0)).sum() / (shares > 0).sum().clamp(min=1)

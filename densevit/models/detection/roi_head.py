@@ -1,6 +1,7 @@
 """mmdet's second stage, sampling and scoring the whole batch at once."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from densevit.models.detection.sampling import (
     IGNORED,
     PaddedBoxes,
     gather_boxes,
+    have_masks,
     is_max_iou_sampling,
     match,
     pad_boxes,
@@ -56,13 +58,33 @@ class StandardRoIHead(roi_heads.StandardRoIHead):
             F.pad(targets, (0, 0, 0, negatives)),
         )
         if self.with_mask:
+            host_rois = host_rois[: len(matched)]
+            if not (known := torch.from_numpy(have_masks(truths))).all():
+                starts = torch.tensor([0, *map(len, truths)]).cumsum(0)
+                (kept,) = known[starts[host_rois[:, 0].long()] + host_matched].nonzero().T
+                host_rois, host_matched, kept = host_rois[kept], host_matched[kept], upload(kept, rois.device)
+                positives, labels = positives[kept], labels[kept]
             logits = self.mask_head.logits_for(_pool(self.mask_roi_extractor, x, positives), labels)
-            masks = self._mask_targets(host_rois[: len(matched)], host_matched, truths, rois.device)
+            masks = self._mask_targets(host_rois, host_matched, truths, rois.device)
             criterion = self.mask_head.loss_mask
             losses["loss_mask"] = (
                 criterion(logits, masks, torch.zeros_like(labels)) if len(masks) else logits.sum()
             )
         return losses
+
+    def mask_loss(
+        self, x: Sequence[Tensor], sampling_results: list, bbox_feats: Tensor, truths: list[InstanceData]
+    ) -> dict[str, Any]:
+        """On mmdet's path too, an object without a mask gives no mask loss."""
+        if not have_masks(truths).all():
+            sampling_results, rows = [*map(copy, sampling_results)], []
+            for each, truth in zip(sampling_results, truths, strict=True):
+                kept = upload(have_masks([truth]), bbox_feats.device)[each.pos_assigned_gt_inds]
+                for name in ("pos_priors", "pos_assigned_gt_inds", "pos_gt_labels"):
+                    setattr(each, name, getattr(each, name)[kept])
+                rows.append(F.pad(kept, (0, len(each.neg_priors)), value=True))
+            bbox_feats = bbox_feats[torch.cat(rows)]
+        return super().mask_loss(x, sampling_results, bbox_feats, truths)
 
     def _sample(self, proposals: PaddedBoxes, objects: PaddedBoxes) -> tuple[Tensor, Tensor]:
         """On the host, the sampled RoIs with all positives first, and the positives' objects."""

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from mmdet.models.task_modules import BboxOverlaps2D, MaxIoUAssigner, RandomSampler
+from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -104,3 +106,8 @@ def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:
 def random_keys(matches: Tensor) -> Tensor:
     """Candidates are drawn in order of falling key."""
     return torch.rand(matches.shape, device=matches.device)
+
+
+def have_masks(truths: Sequence[InstanceData]) -> np.ndarray:
+    """For each object of a batch, on the host: whether its mask is a label, and not its box's outline."""
+    return np.concatenate([truth.get("has_mask", np.ones(len(truth), bool)) for truth in truths])

@@ -88,7 +88,9 @@ class HungarianLoss(nn.Module):
         terms, errors = self.terms(logits, boxes, *targets[:3], matches, divisor)
         if masks is not None and targets.masks is not None:
             matched = targets.images[matches.objects] * logits.shape[2] + matches.queries
-            entropy, dice = mask_losses(masks, targets.masks, matches.objects, matched, pairs) / divisor
+            each = mask_losses(masks, targets.masks, matches.objects, matched, pairs)
+            each = each if targets.has_mask is None else each * targets.has_mask[matches.objects]
+            entropy, dice = each.sum(2) / divisor
             terms |= dict(loss_mask=self.mask_weight * entropy, loss_dice=self.dice_weight * dice)
         return last_and_earlier(terms) | errors
 

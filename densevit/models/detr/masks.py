@@ -50,7 +50,7 @@ def _pair_costs(logits: Tensor, wanted: Tensor) -> Tensor:
 def mask_losses(
     masks: Masks, truth: Tensor, objects: Tensor, matched: Tensor, pairs: Sequence[int]
 ) -> Tensor:
-    """(2, layers): cross-entropy and dice, summed over the matches.
+    """(2, layers, pairs): the cross-entropy and dice of each match.
 
     `objects` and `matched` are (layers, pairs), with queries counted through the batch. The pairs come image
     after image, and `pairs` says how many each has.
@@ -64,9 +64,9 @@ def mask_losses(
             maps = maps + masks.bias[layer].flatten()[matched[layer], None, None, None]
         points = _uncertain_points(maps.detach(), masks)
         logits, wanted = _sample(maps, points, masks)[:, 0], _read(truth, objects[layer], points, masks)
-        entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / masks.points
+        entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
         found = logits.sigmoid()
-        by_layer.append(torch.stack([entropy, _dice((found * wanted).sum(1), (found + wanted).sum(1)).sum()]))
+        by_layer.append(torch.stack([entropy, _dice((found * wanted).sum(1), (found + wanted).sum(1))]))
     return torch.stack(by_layer, dim=1)
 
 

@@ -28,6 +28,7 @@ class Targets(NamedTuple):
     images: Tensor  # (objects,): the image that each is in
     per_image: list[int]  # the host's copy of how many each image has
     masks: Tensor | None = None  # (objects, rows, columns) of 0 and 1, over the area that predictions cover
+    has_mask: Tensor | None = None  # (objects,), if some of `masks` are no labels
 
     @classmethod
     def of(cls, labels: Sequence[Tensor], boxes: Sequence[Tensor]) -> "Targets":
@@ -105,7 +106,8 @@ class HungarianMatcher(nn.Module):
             parts = zip(*(column.split(step) for column in targets[:3]), strict=True)
             costs = torch.cat([self.costs(*outputs, *part) for part in parts])
         if masks is not None and targets.masks is not None and (self.mask_weight or self.dice_weight):
-            entropy, dice = mask_costs(masks, targets.masks, targets.images, targets.per_image)
+            parts = mask_costs(masks, targets.masks, targets.images, targets.per_image)
+            entropy, dice = parts if targets.has_mask is None else parts * targets.has_mask[:, None, None]
             costs = costs + self.mask_weight * entropy + self.dice_weight * dice
         return costs
 

@@ -14,6 +14,7 @@ from densevit.checkpoints.reading import State
 from densevit.checkpoints.rfdetr import convert_rfdetr, first_groups, stated_options
 from densevit.errors import UserError
 from densevit.models.detection.graphs import padded
+from densevit.models.detection.sampling import have_masks
 from densevit.models.detr.base import QueryDetector
 from densevit.models.detr.boxes import cxcywh_to_xyxy
 from densevit.models.detr.detector import Part
@@ -111,6 +112,8 @@ class RFDETR(QueryDetector):
         targets = targets_of(instances, [sample.img_shape for sample in samples])
         if masks:
             targets = targets._replace(masks=_true_masks(instances, self._extent(decoded), images.device))
+            if not (known := have_masks(instances)).all():
+                targets = targets._replace(has_mask=upload(known, images.device))
         return self.criterion(
             decoded.logits, decoded.boxes, targets, masks, self.groups if self.training else 1
         )

@@ -88,7 +88,7 @@ class DetectionTask(Task):
         for field, suffix in (("ignored_instances", " (crowd)"), ("gt_instances", "")):
             objects = sample.get(field, {})
             for index, label in enumerate(objects.labels.tolist() if "labels" in objects else ()):
-                if "masks" in objects:
+                if "masks" in objects and ("has_mask" not in objects or objects.has_mask[index]):
                     inside = overlay.resized(objects.masks[index].to_ndarray()[0].astype(np.uint8))
                     overlay.tint(inside, 0, 0, overlay.shade(naming.palette[label]))
                 corners = np.asarray(objects.bboxes[index].numpy()).reshape(4)

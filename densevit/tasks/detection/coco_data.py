@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from densevit.configure.overrides import datasets_in, dicts_in, is_pretrained, set_pretrained
-from densevit.configure.parts import replace_steps
+from densevit.configure.parts import replace_steps, type_name
 from densevit.data.checked import INIT
 from densevit.data.coco import CocoDataset
 from densevit.data.coco_file import BOXED, MOST_BOXED
@@ -23,6 +23,7 @@ from densevit.tasks.base import FoundData, Split, datasets_of
 
 _MOST_MASK_BYTES = 2**28  # LoadAnnotations draws each object at the full size of its image
 _META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
+_READ_HAS_MASK = {"densevit.StandardRoIHead", "densevit.LightDetector", "densevit.RFDETR"}
 
 
 def predicts_masks(model: dict[str, Any]) -> bool:
@@ -144,10 +145,26 @@ def check_objects(config: Config, splits: list[Split], findings: Findings) -> No
     if not predicts_masks(config.model):
         findings.notes = {problem: items for problem, items in findings.notes.items() if BOXED not in problem}
     ours = [split for split in splits if isinstance(split.dataset, CocoDataset)]
+    if any(split.name == "train" and split.survey.boxed for split in ours):
+        _settle_boxed(config)
     for split in ours:
         _check_detector(config, split, findings)
     for name in dict.fromkeys(split.name for split in ours):
         _check_joined(config, name, [split.dataset for split in ours if split.name == name], findings)
+
+
+def _settle_boxed(config: Config) -> None:
+    """Writes into the config, where the Runner finds it, how objects without a mask avoid the mask loss."""
+    parts = [*dicts_in(config.model)]
+    is_mixed = any(type_name(part) == "MultiImageMixDataset" for part in dicts_in(config.train_dataloader))
+    is_read = not is_mixed and any(part.get("type") in _READ_HAS_MASK for part in parts)
+    ignores = predicts_masks(config.model) and not is_read
+    for dataset in datasets_in(config.train_dataloader):
+        if dataset["type"] == "densevit.CocoDataset" and (ignores or "ignore_boxed" in dataset):
+            dataset["ignore_boxed"] = ignores
+    for part in parts if ignores else ():
+        if type_name(part) == "MaxIoUAssigner" and part.get("ignore_iof_thr", -1) <= 0:
+            part["ignore_iof_thr"] = 0.5  # or ignored instances would be learnt as the background
 
 
 def _check_detector(config: Config, split: Split, findings: Findings) -> None:
