@@ -189,7 +189,7 @@ def train(
         minutes: fits the schedule into this time, from the call to its return.
         images, labels, format, splits, backbone, size, epochs, augment: as for `init`, with those configs.
         pretrained: a backbone's or a whole model's weights, "imagenet", "distil" to learn from a teacher,
-            or "none" to train from scratch.
+            or "none" to train from scratch. "backbone:" before a model's weights takes only their backbone.
         resume: True continues from the work folder's newest checkpoint, and a path from that one.
     """
     flags, began = dict(locals()), time.monotonic()

@@ -5,7 +5,7 @@ into its own and leaves its own alone, and `may_stay_new(key)`, for tensors that
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from densevit.console import say
 from densevit.errors import UserError
 
 Checkpoint = Mapping[str, Any]
+BACKBONE_OF = "backbone:"  # before a source of starting weights, takes only its backbone
 
 
 @dataclass
@@ -113,8 +114,13 @@ def load_model(model: nn.Module, source: Source, checkpoint: Checkpoint | None =
     adopt_normalisation(model, source, checkpoint)
 
 
-def load_start(model: nn.Module, source: Source, checkpoint: Checkpoint | None = None) -> None:
-    """Starts training from a file: a whole model, perhaps for other classes, or else its backbone alone."""
+def load_start(
+    model: nn.Module, source: Source, checkpoint: Checkpoint | None = None, renewed: Collection[str] = ()
+) -> None:
+    """Starts training from a file: this model, perhaps for other classes, or another model's backbone.
+
+    `renewed` are the keys of class layers that mean other classes in the file, though their shapes fit.
+    """
     checkpoint = checkpoint or read_checkpoint(source)
     adopt_normalisation(model, source, checkpoint)
     result = match_state(model, spread_colours(model, weights_in(checkpoint)))
@@ -125,21 +131,58 @@ def load_start(model: nn.Module, source: Source, checkpoint: Checkpoint | None =
         for key in result.mismatched
         if not key.startswith("backbone.") and result.given[key].shape[1:] == result.own[key].shape[1:]
     ]
+    if stale := [key for key in result.matched if key in renewed]:
+        class_layers += stale
+        result.given = {key: value for key, value in result.given.items() if key not in renewed}
+        result.optional.update(stale)
+    new_masks = not _mask_keys(result.given) and _mask_keys(result.own)
+    result.optional.update(new_masks or ())
     auxiliary = _auxiliary_keys(result.own)
     if new_head := not auxiliary <= {*result.matched, *class_layers, *result.optional}:
         result.given = {key: result.given[key] for key in result.given.keys() - _auxiliary_keys(result.given)}
         result.optional |= auxiliary
         class_layers = [key for key in class_layers if key not in auxiliary]
-    if result.fault(may_differ=class_layers):
+    if fault := result.fault(may_differ=class_layers):
+        if _is_same_architecture(result):
+            raise UserError(
+                f"The weights in {source} are for a model like this one, but do not fit: {fault}. Use the "
+                "config that they were trained with, or take only their backbone with "
+                f"--pretrained {BACKBONE_OF}{source}"
+            )
         load_backbone(model.get_submodule("backbone"), source, checkpoint)
         say("The file does not hold the rest of this model, which starts new.")
         return
     _apply(model, result, source, "the model")
     if new_head:
         say("The file does not hold this auxiliary head, which starts new.")
+    if new_masks:
+        say("The file holds no mask head, so that starts new.")
     if class_layers:
         layers = ", ".join(dict.fromkeys(key.rpartition(".")[0] for key in class_layers))
         say(f"The file is for other classes, so only the class layers are new: {layers}.")
+
+
+def _is_same_architecture(result: StateMatch) -> bool:
+    """Whether the backbone fits, and beside it one side has no kind of layer that the other lacks."""
+    if StateMatch(*(_part(state, True) for state in (result.own, result.given)), result.optional).fault():
+        return False
+    own, given = (
+        {
+            without_indices(key)
+            for key, value in _part(state, False).items()
+            if value.ndim > 1 and key not in result.optional
+        }
+        for state in (result.own, result.given)
+    )
+    return len(own & given) > 1 and (own <= given or given <= own)  # a lone class layer says nothing
+
+
+def _part(state: State, is_backbone: bool) -> State:
+    return {key: value for key, value in state.items() if key.startswith("backbone.") == is_backbone}
+
+
+def _mask_keys(state: State) -> set[str]:
+    return {key for key in state if key.startswith(("mask_head.", "roi_head.mask_head."))}
 
 
 def _auxiliary_keys(state: State) -> set[str]:

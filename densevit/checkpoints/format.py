@@ -100,14 +100,20 @@ def score_threshold(meta: Mapping[str, Any]) -> float | None:
 
 
 def check_classes(meta: Mapping[str, Any], source: Source, classes: Sequence[str] | None) -> None:
-    """Refuses weights whose labels mean other classes than the data's. Case and punctuation may differ."""
+    """Refuses weights whose labels mean other classes than the data's."""
     trained = class_names(meta)
-    if not trained or not classes:
-        return
-    for label, names in enumerate(zip_longest(trained, classes)):
+    if trained and classes and (difference := first_difference(trained, classes)):
+        label, names = difference
+        raise UserError(
+            f"{source} was trained on other classes than the data has, or in another order: label "
+            f"{label} is {names[0]!r} in the weights and {names[1]!r} in the data. Use the config that "
+            "the weights were trained with, or list the same classes in the data set's `metainfo`."
+        )
+
+
+def first_difference(one: Sequence[str], other: Sequence[str]) -> tuple[int, tuple[Any, Any]] | None:
+    """A label that two lists of classes name differently, and its names. Case and punctuation may differ."""
+    for label, names in enumerate(zip_longest(one, other)):
         if len({re.sub(r"[\s_-]+", "", str(name)).casefold() for name in names}) > 1:
-            raise UserError(
-                f"{source} was trained on other classes than the data has, or in another order: label "
-                f"{label} is {names[0]!r} in the weights and {names[1]!r} in the data. Use the config that "
-                "the weights were trained with, or list the same classes in the data set's `metainfo`."
-            )
+            return label, names
+    return None

@@ -26,7 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--pretrained",
         metavar="WEIGHTS|imagenet|distil|none",
         help=f"start from this backbone or whole model ({WEIGHTS_HELP}), from the published weights, "
-        "with DINOv2 as a teacher, or from scratch; the teacher stands in for weights that are gone",
+        "with DINOv2 as a teacher, or from scratch; the teacher stands in for weights that are gone; "
+        "backbone:WEIGHTS takes only a model's backbone",
     )
     parser.add_argument(
         "--resume",

@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from mmengine.dist import get_world_size, is_main_process
+from mmengine.dist import all_gather_object, get_world_size, is_main_process
 from PIL import Image
 
-from densevit.checkpoints.format import score_threshold
+from densevit.checkpoints.format import class_names, score_threshold
 from densevit.configure.parts import image_kind_of, test_set_of
 from densevit.configure.splits import tested_split
 from densevit.console import say
+from densevit.data.findings import listing
 from densevit.data.image_kind import ImageKind, as_picture
 from densevit.data.images import read_image
 from densevit.engine.evaluation import Evaluation
@@ -40,6 +41,16 @@ class Reporter:
             trained.config, trained.model, dict(trained.meta, dataset_meta=loop.evaluator.dataset_meta)
         )
         self.worst = self.metric.begin_review(self.naming.threshold)
+
+    def check_order(self) -> None:
+        """For weights that name no classes, whose order only their mistakes show. Every process must call."""
+        review = None if class_names(self.trained.meta) else self.metric.review
+        if pairs := all_gather_object(review.confusion.permutation() if review else [])[0]:
+            raise UserError(
+                f"{self.name} names no classes, and was evidently trained on them in another order: it takes "
+                f"{listing([f'{true!r} for {predicted!r}' for true, predicted in pairs], 12)}. List the data "
+                "set's classes in the order of its training, and a segmentor's class_values likewise."
+            )
 
     def write(self, scores: Mapping[str, float], path: Path) -> None:
         """Every process must call this."""

@@ -94,6 +94,7 @@ def test(
             name: None if isinstance(value, float) and not isfinite(value) else value
             for name, value in plain(runner.test()).items()
         }
+        reporter.check_order()
         if teacher := trained.meta.get("distilled_from"):
             metrics["distilled_from"] = str(teacher)
             say(f"These weights were distilled from {teacher}")

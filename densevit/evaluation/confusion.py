@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import coo_array, eye_array, hstack
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from densevit.data.captions import caption, ink_on, quiet_fonts
 from densevit.evaluation.thresholds import shares
@@ -16,6 +17,7 @@ NONE, OTHERS = "(none)", "(others)"
 RIGHT, WRONG = (0, 114, 178), (213, 60, 0)  # which the colour-blind also tell apart
 _MOST_DRAWN = 150
 _MOST_NUMBERED = 25
+_FEWEST, _LEAST_IOU = 5, 0.25  # of a cell that speaks for another order of the classes
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,29 @@ class Confusion:
         order = np.argsort(-self.counts, kind="stable")
         cells = order[self.true[order] != self.predicted[order]][:count]
         return [(self.names[self.true[i]], self.names[self.predicted[i]], int(self.counts[i])) for i in cells]
+
+    def permutation(self) -> list[tuple[str, str]]:
+        """True names, each with the one it is predicted as, if the labels are evidently in another order.
+
+        That takes two classes whose best partners, one to one, agree with them far better than their own
+        labels do. Either one's partner is the other, or such classes hold most of what was recognised.
+        """
+        size = len(self.classes)
+        known = np.maximum(self.true, self.predicted) < size
+        true, predicted, counts = self.true[known], self.predicted[known], self.counts[known]
+        ious = counts / (np.bincount(true, counts)[true] + np.bincount(predicted, counts)[predicted] - counts)
+        own = np.bincount(true, ious * (true == predicted), size)
+        # Each class has a spare partner too, so that all can be matched.
+        gains = hstack([coo_array((1 + ious, (true, predicted)), shape=(size, size)), eye_array(size)], "csr")
+        partners = min_weight_full_bipartite_matching(gains, maximize=True)[1]
+        moved = (partners[true] == predicted) & (counts >= _FEWEST)
+        moved &= ious > np.maximum(_LEAST_IOU, 3 * np.maximum(own[true], own[predicted]))
+        is_chain = np.isin(predicted[moved], true[moved]).any()
+        if moved.sum() < 2 or not (is_chain or counts[moved].sum() > 2 * counts[true == predicted].sum()):
+            return []
+        return [
+            (self.classes[t], self.classes[p]) for t, p in zip(true[moved], predicted[moved], strict=True)
+        ]
 
     def grid(self, most: int) -> "Grid":
         """The classes that occur. Of more than `most`, those with the fewest mistakes become one."""

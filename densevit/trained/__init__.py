@@ -12,7 +12,7 @@ from mmengine import Config
 from mmengine.model import BaseTTAModel
 
 from densevit.checkpoints.filling import load_backbone, load_model
-from densevit.checkpoints.format import check_meta
+from densevit.checkpoints.format import check_meta, class_names
 from densevit.checkpoints.normalisation import adopt_normalisation
 from densevit.checkpoints.reading import Source, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of, stored_config
@@ -27,7 +27,7 @@ from densevit.tasks import task_of
 from densevit.tasks.results import Naming
 from densevit.trained.exports import exported_model
 from densevit.trained.from_transformers import described_config
-from densevit.trained.naming import find_naming
+from densevit.trained.naming import class_count, find_naming, stated_classes
 from densevit.trained.reconciling import reconcile
 from densevit.trained.size_limit import SizeLimit
 from densevit.trained.vetting import vetted_config
@@ -125,7 +125,10 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
         warn(f"{line}, which is used.")
     for line in changed:
         say(line)
-    return TrainedModel(config, model, meta_of(checkpoint))
+    meta = meta_of(checkpoint)
+    if not backbone_only and not class_names(meta):
+        meta = dict(meta, CLASSES=stated_classes(meta, weights, class_count(config, model)))
+    return TrainedModel(config, model, meta)
 
 
 def _filled_model(config: Config, weights: Source, checkpoint: dict[str, Any], backbone_only: bool) -> Any:

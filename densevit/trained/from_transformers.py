@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from densevit.checkpoints.detr import COCO_ROWS
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import repository_file
 from densevit.configure.loading import load_config
@@ -11,6 +10,7 @@ from densevit.configure.parts import steps_for_testing, type_name
 from densevit.data.coco import CocoDataset
 from densevit.errors import UserError
 from densevit.models.build import model_class
+from densevit.trained.naming import listed_classes
 
 # By transformers' class, the shipped config whose model then follows config.json.
 SHIPPED = {
@@ -50,10 +50,9 @@ def described_config(source: Source) -> dict[str, Any] | None:
 
 
 def _classes(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Options for a COCO config. Classes that are listed by COCO's ids lose the gaps between them."""
+    """Options for a COCO config."""
     by_id = stated.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # transformers omits its default
-    names = tuple(str(by_id[str(index)]) for index in range(len(by_id)))
-    if len(names) == 91 and (names[COCO_ROWS[0]], names[COCO_ROWS[79]]) == ("person", "toothbrush"):
+    if len(names := listed_classes(by_id)) < len(by_id):
         return dict(metainfo={key: CocoDataset.benchmark()[key] for key in ("classes", "palette")})
     return {"model.num_classes": len(names), "metainfo": dict(classes=names)}
 

@@ -163,10 +163,36 @@ def test_only_class_layers_are_new_for_other_classes(tmp_path):
     assert_same(target.head[0], trained.head[0])
 
 
-def test_a_whole_model_with_another_head_gives_its_backbone(tmp_path):
-    trained, target = model(width=4), model(width=6)
+def with_parts(width=4, **heads):
+    neck = nn.ModuleDict(dict(lateral=nn.Conv2d(16, width, 1), mix=nn.Conv2d(width, width, 3)))
+    heads = {name: nn.Conv2d(width, count, 1) for name, count in heads.items()}
+    return nn.ModuleDict(dict(backbone=backbone(), neck=neck, **heads))
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (dict(width=6, head=3), "another size"),
+        ({}, "incomplete"),
+        (dict(width=6, head=3, more=1), "another size"),
+    ],
+)
+def test_this_model_must_fit_whole(tmp_path, file, cause):
+    with pytest.raises(UserError, match=f"{cause}.*--pretrained backbone:"):
+        load_start(with_parts(head=3), saved(tmp_path, with_parts(**file).state_dict()))
+
+
+@pytest.mark.parametrize("other", [model, lambda: with_parts(6, other_head=3)])
+def test_another_architecture_gives_its_backbone(tmp_path, other):
+    trained, target = other(), with_parts(head=3)
     load_start(target, saved(tmp_path, trained.state_dict()))
     assert_same(target.backbone, trained.backbone)
+
+
+def test_a_box_detector_gives_all_but_the_mask_head(tmp_path):
+    trained, target = with_parts(head=3), with_parts(head=3, mask_head=3)
+    load_start(target, saved(tmp_path, trained.state_dict()))
+    assert_same(target.neck, trained.neck)
 
 
 def test_urls_are_cached_by_their_whole_address(source, server, tmp_path):

@@ -2,11 +2,13 @@ import os
 
 import pytest
 import torch
-from tiny_runs import names_in, newest, score, train
+from tiny_detectors import tiny_config
+from tiny_runs import assert_same_run, names_in, newest, score, train
+from untrained import save_untrained
 
 from densevit.checkpoints.filling import under
 from densevit.configure.loading import load_config
-from densevit.engine.training.starting import initialise
+from densevit.engine.training.starting import initialise, start
 from densevit.errors import UserError
 from densevit.models.build import build_model
 
@@ -89,3 +91,49 @@ def test_a_stock_backbone_is_filled_or_refused(tmp_path, name):
     torch.save({"state_dict": state, "hook": os.getcwd}, path)
     with pytest.raises(UserError, match="is refused"):
         initialise(build_model(config), None)
+
+
+def test_a_model_of_another_size_gives_its_backbone_only_when_asked(upernet, finished, tmp_path):
+    wider, file = dict(STILL, model__decode_head__channels=16), finished / "iter_4.pth"
+    with pytest.raises(SystemExit, match=r"another size.*--pretrained backbone:"):
+        train(upernet, tmp_path, "--pretrained", file, **wider)
+    started = train(upernet, tmp_path, "--pretrained", f"backbone:{file}", **wider)
+    states = (weights(each["state_dict"], "backbone.") for each in (started, newest(finished)))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("upernet", {"conv_seg"}), ("mask_rcnn", {"fc_cls", "fc_reg", "conv_logits"}), ("detr", {"classes"})],
+)
+@pytest.mark.parametrize("change", ["none", "order", "name"])
+def test_class_layers_are_kept_only_for_the_same_classes(request, tmp_path, name, layers, change):
+    config = load_config(request.getfixturevalue(name))
+    own = config.train_dataloader.dataset.metainfo.classes
+    classes = dict(none=[each.upper() for each in own], order=own[::-1], name=[*own[:-1], "zebra"])[change]
+    trained = torch.load(file := save_untrained(config, tmp_path / "w.pth", classes=classes))["state_dict"]
+    initialise(model := build_model(config), str(file), config)
+    new = {key.split(".")[-2] for key, value in model.state_dict().items() if not value.equal(trained[key])}
+    assert new == (set() if change == "none" else layers)
+
+
+@pytest.mark.parametrize("name", ["ours", "mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py"])
+def test_no_random_weight_or_statistic_is_frozen(upernet, name):
+    frozen = {"model.backbone.frozen_stages": 2, "model.backbone.norm_eval": True}
+    config = load_config(upernet, frozen) if name == "ours" else tiny_config(name)
+    if name != "ours":
+        config.model.backbone.update(frozen_stages=1, norm_cfg=dict(type="BN", requires_grad=False))
+    start(model := build_model(config), config, None)
+    assert all(part.training for part in model.train().backbone.modules())
+    assert all(parameter.requires_grad for parameter in model.backbone.parameters())
+
+
+def test_a_resumed_run_stays_thawed_and_trained_weights_stay_frozen(upernet, finished, tmp_path):
+    frozen = dict(model__backbone__frozen_stages=2, model__backbone__norm_eval=True, val_dataloader=None)
+    train(upernet, tmp_path / "a", train_cfg__max_iters=2, **frozen)
+    assert_same_run(train(upernet, tmp_path / "a", "--resume", **frozen), newest(finished))
+    tuned = train(
+        upernet, tmp_path / "b", "--pretrained", finished / "iter_4.pth", train_cfg__max_iters=1, **frozen
+    )
+    stems = (under(each["state_dict"], "backbone.stem.") for each in (tuned, newest(finished)))
+    assert all(value.equal(other) for value, other in zip(*map(dict.values, stems), strict=True))

@@ -11,21 +11,40 @@ from mmengine.dist import all_gather_object
 from torch import nn
 
 from densevit.checkpoints.bands import spread_colours
-from densevit.checkpoints.filling import load_start, under, without_indices
+from densevit.checkpoints.filling import (
+    BACKBONE_OF,
+    Checkpoint,
+    load_backbone,
+    load_start,
+    under,
+    without_indices,
+)
+from densevit.checkpoints.format import first_difference
 from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
 from densevit.checkpoints.reading import State, mirrored, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of
-from densevit.configure.overrides import is_pretrained
+from densevit.configure.overrides import datasets_in, is_pretrained
 from densevit.console import say, warn
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.teaching import Origin, Settings, Teaching
+from densevit.engine.training.twins import class_tensors, thaw
 from densevit.errors import UserError
 from densevit.models.backbones.base import Backbone
+from densevit.models.build import scope_of
+from densevit.trained.naming import metainfo_of, stated_classes
 from densevit.transfer import Gone
 
 
 def start(model: Any, config: Config, resumed: Resumption | None) -> Origin:
     """Comes before DDP and the optimiser, which must find what a teacher adds to the model."""
+    has_weights = config.get("load_from") or _pretrained_parts(model)
+    origin = _fill(model, config, resumed)
+    if resumed.meta.get("thawed") if resumed else isinstance(origin, Teaching) or not has_weights:
+        origin.thawed = thaw(model, config)
+    return origin
+
+
+def _fill(model: Any, config: Config, resumed: Resumption | None) -> Origin:
     settings = Settings(**(config.get("distil") or {}))
     if resumed:  # before a weight average copies the model
         adopt_normalisation(model, resumed.path, resumed.checkpoint)
@@ -37,19 +56,25 @@ def start(model: Any, config: Config, resumed: Resumption | None) -> Origin:
         raise UserError(f"The config has both load_from={source} and distil.when='always'. Remove one.")
     if settings.when == "always" or (settings.when == "gone" and not source and _published_is_gone(model)):
         _randomise(model)
-        _warn_of_frozen_stages(model)
         return Teaching(model, config, settings)
-    return Origin(initialise(model, source))
+    return Origin(initialise(model, source, config))
 
 
-def initialise(model: Any, source: str | None) -> str | None:
+def initialise(model: Any, source: str | None, config: Config | None = None) -> str | None:
     """Random values, and then `source`; without it, the files that the parts' `init_cfg` name.
 
     Returns the files' `distilled_from`, which stays true of whatever is trained from them.
     """
     if source:
         _randomise(model)
-        load_start(model, source, checkpoint := read_checkpoint(source))
+        checkpoint = read_checkpoint(file := str(source).removeprefix(BACKBONE_OF))
+        if file == str(source):
+            load_start(
+                model, file, checkpoint, _for_other_classes(model, config, file, checkpoint) if config else ()
+            )
+        else:
+            adopt_normalisation(model, file, checkpoint)
+            load_backbone(model.backbone, file, checkpoint)
         return meta_of(checkpoint).get("distilled_from")
     parts, distilled_from = _pretrained_parts(model), None
     for part in parts:
@@ -69,7 +94,6 @@ def initialise(model: Any, source: str | None) -> str | None:
         check.verify()
     if not parts:
         say("Training from scratch.")
-        _warn_of_frozen_stages(model)
     return distilled_from
 
 
@@ -99,9 +123,15 @@ def _published_is_gone(model: Any) -> bool:
     return bool(cause)
 
 
-def _warn_of_frozen_stages(model: Any) -> None:
-    if getattr(getattr(model, "backbone", None), "frozen_stages", -1) >= 0:
-        warn("The backbone's frozen stages keep their random weights. Set model.backbone.frozen_stages=-1.")
+def _for_other_classes(model: Any, config: Config, source: str, checkpoint: Checkpoint) -> set[str]:
+    """The class layers, if the file names as many classes as the data has, but not the same in that order."""
+    with scope_of(config):
+        classes = (
+            metainfo_of(next(iter(datasets_in(config.get("train_dataloader"))), {})).get("classes") or ()
+        )
+    trained = stated_classes(meta_of(checkpoint), source, len(classes)) or ()
+    differ = len(trained) == len(classes) and first_difference(trained, classes) is not None
+    return class_tensors(model, config) if differ else set()
 
 
 class _HostLoad:

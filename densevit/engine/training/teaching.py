@@ -46,6 +46,8 @@ class Settings:
 class Origin(Hook):
     """Notes in every checkpoint whether this run, or one that it started from, learnt from the teacher."""
 
+    thawed = False  # the run trains what its config freezes, and so must one that resumes it
+
     def __init__(self, distilled_from: str | None) -> None:
         self.distilled_from = distilled_from
 
@@ -55,6 +57,8 @@ class Origin(Hook):
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         if self.distilled_from:
             checkpoint["meta"]["distilled_from"] = self.distilled_from
+        if self.thawed:
+            checkpoint["meta"]["thawed"] = True
 
     def after_run(self, runner: Any) -> None:
         if self.distilled_from:
