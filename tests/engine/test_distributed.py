@@ -11,7 +11,9 @@ import torch
 from real_processes import free_port, two_ranks, with_hook
 from tiny_runs import arguments, assert_same_run, history, names_in, newest, score, train, write_rectangles
 
+from densevit.configure.loading import load_config
 from densevit.engine.hardware.distributed import find_launcher, rendezvous
+from densevit.models.build import build_model
 
 TOOLS = Path(__file__).parents[2] / "tools"
 FROZEN = dict(model__backbone__frozen_stages=1, model__backbone__with_cp=True)
@@ -36,6 +38,10 @@ def test_two_processes_train_and_score_as_one_does(request, tmp_path, model):
         else 1
     }
     options = dict(FROZEN, default_hooks__checkpoint__interval=1, **length)
+    (untrained := build_model(load_config(config))).init_weights()
+    torch.save(
+        untrained.state_dict(), options.setdefault("load_from", tmp_path / "start.pth")
+    )  # to be frozen
     alone = {}
     if model == "upernet":
         # SyncBN makes two processes one batch, and dropout differs with the batch.

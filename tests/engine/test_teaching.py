@@ -135,7 +135,7 @@ def test_resumes_exactly_and_does_not_ask_again(published, server, tiny_teacher,
 
 def test_two_processes_give_the_gradients_of_one(upernet, server, tmp_path):
     """Only the first process can get the published weights, so both must do without."""
-    backbone = dict(arch="tiny", frozen_stages=1, drop_path_rate=0.0, norm_eval=True)
+    backbone = dict(arch="tiny", drop_path_rate=0.0, norm_cfg=dict(type="BN"))
     backbone["init_cfg"] = dict(type="Pretrained", checkpoint="imagenet")
     model = dict(backbone=backbone, decode_head=dict(in_channels=[96, 176, 216, 216]))
     config = tmp_path / "config.py"
