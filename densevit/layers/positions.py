@@ -1,7 +1,7 @@
 """Positions on a grid of tokens, as sinusoids, tables or offsets."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 
@@ -16,6 +16,11 @@ def sincos(tokens: Tensor) -> Tensor:
         return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
     return join_axes(along(height), along(width))
+
+
+def learned_table(rows: int, width: int) -> nn.Parameter:
+    """1 x rows x width, for positions or for extra tokens."""
+    return nn.Parameter(0.02 * torch.randn(1, rows, width))
 
 
 def resize_table(

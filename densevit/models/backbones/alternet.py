@@ -174,11 +174,5 @@ class AlterNet(ResidualNetwork):
         for index, x in enumerate(super().forward_stages(images)):
             yield self.out_norms[str(index)](x).relu_() if str(index) in self.out_norms else x
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        parts = super().stage_parts()
-        for stage, norm in self.out_norms.items():
-            parts[int(stage) + 1].append(norm)
-        return parts
-
     def may_stay_new(self, key: str) -> bool:
         return key.startswith("out_norms.") and not key.startswith(f"out_norms.{len(self.stages) - 1}.")

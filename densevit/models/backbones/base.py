@@ -92,8 +92,8 @@ class Backbone(BaseModule):
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         """Yields each stage's NCHW output in turn."""
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        """What makes up the stem, and then each stage. By default, the modules `stem` and `stages`."""
+    def stage_parts(self) -> list[list[Any]]:
+        """The modules and parameters of the stem, and then of each stage. None stands for an absent one."""
         return [[part] for part in (self.get_submodule("stem"), *self.get_submodule("stages").children())]
 
     def convert_weights(self, state: State) -> State:
@@ -152,8 +152,10 @@ class Backbone(BaseModule):
 
     def _frozen_parts(self) -> list[nn.Module | nn.Parameter]:
         parts = self.stage_parts()
+        for stage, norm in getattr(self, "out_norms", {}).items():  # by the number of their stage
+            parts[int(stage) + 1].append(norm)
         groups = parts[: self.frozen_stages + 1] + parts[max(self.out_indices) + 2 :]
-        return [part for group in groups for part in group]
+        return [part for group in groups for part in group if part is not None]
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
         """Converts and verifies on every load path: the hosts' own loaders would only warn."""

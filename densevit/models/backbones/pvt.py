@@ -17,6 +17,7 @@ from densevit.layers.mlp import init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table
 from densevit.layers.peg import PEG
+from densevit.layers.positions import learned_table
 from densevit.layers.reduced_attention import ConvMLP, ReducedAttention
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.units import Unit, channels_last, entry_unit, patch_tokens, residual_units, square_table
@@ -95,12 +96,12 @@ class PyramidTransformer(Backbone):
             elif self.position == "peg":
                 stage.peg = PEG(width)
             else:
-                stage.pos_embed = _table((224 // STRIDES[index]) ** 2, width)
+                stage.pos_embed = learned_table((224 // STRIDES[index]) ** 2, width)
             self.stages.append(stage)
         self.norm = nn.LayerNorm(width, eps) if classify and not overlap else None
         has_token = classify and self.position == "table"
-        self.cls_token = _table(1, width) if has_token else None
-        self.cls_pos_embed = _table(1, width) if has_token else None
+        self.cls_token = learned_table(1, width) if has_token else None
+        self.cls_pos_embed = learned_table(1, width) if has_token else None
         init_linears(self)
         if self.position != "table":
             _init_convolutions(self)
@@ -135,11 +136,11 @@ class PyramidTransformer(Backbone):
             yield entry_unit(index, stage.blocks[0], view, square_table(stage.pos_embed))
             yield from residual_units(stage, view, "grid" if whole else None)
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stage_parts(self) -> list[list[Any]]:
         stem = [self.stages[0].embed, self.stages[0].pos_embed]
         parts: list[list[Any]] = [stem, *([stage] for stage in self.stages)]
         parts[-1] += [self.norm, self.cls_token, self.cls_pos_embed]
-        return [[part for part in group if part is not None] for group in parts]
+        return parts
 
 
 @MODELS.register_module()
@@ -188,10 +189,6 @@ class PCPVT(PyramidTransformer):
         "large": Sizes((3, 8, 27, 3)),
     }
     imagenet: ClassVar = {arch: Weights(f"hf:timm/twins_pcpvt_{arch}.in1k") for arch in archs}
-
-
-def _table(rows: int, width: int) -> nn.Parameter:
-    return nn.Parameter(0.02 * torch.randn(1, rows, width))
 
 
 def _init_convolutions(model: nn.Module) -> None:

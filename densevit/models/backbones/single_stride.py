@@ -89,12 +89,8 @@ class SingleStride(Backbone):
     def last_tokens(self, images: Tensor) -> Tensor:
         return deque(self.stage_tokens(self.embed(images)), maxlen=1)[0]
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        parts: list[list[nn.Module | nn.Parameter]] = [[self.patch_embed]]
-        parts += [[self.blocks[index] for index in blocks] for blocks in self.stage_blocks]
-        for stage, norm in self.out_norms.items():
-            parts[int(stage) + 1].append(norm)
-        return parts
+    def stage_parts(self) -> list[list[Any]]:
+        return [[self.patch_embed], *([self.blocks[i] for i in blocks] for blocks in self.stage_blocks)]
 
     def may_stay_new(self, key: str) -> bool:
         return key.startswith("out_norms.") and not self.classify

@@ -18,6 +18,7 @@ from densevit.layers.linear import Linear
 from densevit.layers.mlp import NormedMLP, init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.patches import PatchEmbedding, add_table, pad_to_multiple
+from densevit.layers.positions import learned_table
 from densevit.layers.recompute import recompute
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.units import Unit, channels_last, entry_unit, residual_units, square_table
@@ -139,9 +140,7 @@ class SwinTransformer(Backbone):
         super().__init__(arch, widths, strides, **usual)
         self.window_size = window_size
         self.stem = PatchEmbedding(in_channels, widths[0], 4, 4, eps, pad=True)
-        self.pos_embed = (
-            nn.Parameter(0.02 * torch.randn(1, 56 * 56, widths[0])) if absolute_position else None
-        )
+        self.pos_embed = learned_table(56 * 56, widths[0]) if absolute_position else None
         self.stages = nn.ModuleList()
         for stage, rates in enumerate(drop_path_rates(drop_path_rate, sizes.depths)):
             width, blocks = widths[stage], []
@@ -175,10 +174,9 @@ class SwinTransformer(Backbone):
             )
             yield from residual_units(stage, channels_last, "window")
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
-        parts: list[list[Any]] = [[self.stem, self.pos_embed]]
-        parts += [[stage, self._out_norm(index)] for index, stage in enumerate(self.stages)]
-        return [[part for part in group if part is not None] for group in parts]
+    def stage_parts(self) -> list[list[Any]]:
+        *stages, last = self.stages
+        return [[self.stem, self.pos_embed], *([stage] for stage in stages), [last, self.norm]]
 
     def convert_weights(self, state: State) -> State:
         state = layouts.convert(state)

@@ -13,7 +13,7 @@ from densevit.errors import UserError, unknown_name
 from densevit.layers.mlp import MLP, init_linears
 from densevit.layers.norms import layer_norm_eps
 from densevit.layers.peg import PEG
-from densevit.layers.positions import resize_table, sincos
+from densevit.layers.positions import learned_table, resize_table, sincos
 from densevit.layers.residual import TransformerBlock, drop_path_rates
 from densevit.layers.token_attention import Attention, Grid, LocalAttention, RelativeAttention
 from densevit.layers.units import Unit, entry_unit, patch_tokens, residual_units
@@ -123,9 +123,6 @@ class ViT(SingleStride):
         self._check(sizes, window, peg_positions, peg_kernel, peg_padding)
         width = sizes.width
 
-        def new_table(rows: int) -> nn.Parameter:
-            return nn.Parameter(0.02 * torch.randn(1, rows, width))
-
         def new_attention() -> Attention:
             common = (width, sizes.heads, qkv_bias, dropout)
             if window is not None:
@@ -134,10 +131,10 @@ class ViT(SingleStride):
                 RelativeAttention(*common, relative_values) if position == "relative" else Attention(*common)
             )
 
-        self.cls_token = new_table(self.extra_tokens) if self.extra_tokens else None
-        self.register_tokens = new_table(self.registers) if self.registers else None
+        self.cls_token = learned_table(self.extra_tokens, width) if self.extra_tokens else None
+        self.register_tokens = learned_table(self.registers, width) if self.registers else None
         rows = self.extra_tokens + self.grid[0] * self.grid[1]
-        self.pos_embed = new_table(rows) if self.position == "learned" else None
+        self.pos_embed = learned_table(rows, width) if self.position == "learned" else None
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.blocks = nn.ModuleList(
             TransformerBlock(
@@ -187,10 +184,9 @@ class ViT(SingleStride):
         yield entry_unit(0, self.blocks[0], patch_tokens(self.patch), table)
         yield from residual_units(self.blocks, patch_tokens(self.patch), None if local else "grid")
 
-    def stage_parts(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stage_parts(self) -> list[list[Any]]:
         parts = super().stage_parts()
-        entry = (self.cls_token, self.register_tokens, self.pos_embed, self.dropout)
-        parts[0] += [part for part in entry if part is not None]
+        parts[0] += [self.cls_token, self.register_tokens, self.pos_embed, self.dropout]
         for group, blocks in zip(parts, [[-1], *self.stage_blocks], strict=True):
             group += [self.pegs[str(index)] for index in blocks if str(index) in self.pegs]
         return parts
