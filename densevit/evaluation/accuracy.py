@@ -1,7 +1,6 @@
 """The scores of a classifier."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,9 @@ from densevit.registry import METRICS
 
 @METRICS.register_module()
 class Accuracy(Reviewer, BaseMetric):
-    """`top1` and `top5` in percent, and `nll`, the mean negative log-likelihood.
-
-    `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
-    """
+    """`top1` and `top5` in percent, and `nll`, the mean negative log-likelihood."""
 
     default_prefix = "accuracy"
-
-    def __init__(self, confusion_matrix: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.confusion_matrix = confusion_matrix
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         scores = torch.stack([sample["pred_score"] for sample in data_samples]).cpu()
@@ -56,9 +48,7 @@ class Accuracy(Reviewer, BaseMetric):
             confusion = Confusion.of(true, predicted, 1, names, "images")
             hits, there, chosen = confusion.totals()
             curve = Curve.of(np.array(sure), np.array(scores[0]), len(true))
-            self.review = Review(confusion, dict(F1=shares(2 * hits, there + chosen)), curve)
-            if self.confusion_matrix:
-                confusion.write(Path(self.confusion_matrix))
+            self.keep_review(Review(confusion, dict(F1=shares(2 * hits, there + chosen)), curve))
         top1, top5, nll = np.mean(scores, axis=1).tolist()
         return dict(top1=100 * top1, top5=100 * top5, nll=nll)
 

@@ -57,7 +57,7 @@ class CocoMetric(Reviewer, BaseMetric):
         collect_device: str = "cpu",
         prefix: str | None = None,
     ) -> None:
-        super().__init__(collect_device, prefix)
+        super().__init__(confusion_matrix, collect_device=collect_device, prefix=prefix)
         self.metrics = [metric] if isinstance(metric, str) else list(metric)
         for kind in self.metrics:
             if kind not in KINDS:
@@ -73,7 +73,6 @@ class CocoMetric(Reviewer, BaseMetric):
         self.classwise = classwise
         self.outfile_prefix = outfile_prefix
         self.format_only = format_only
-        self.confusion_matrix = confusion_matrix
 
     def begin_review(self, threshold: float) -> Worst:
         self.threshold = threshold
@@ -140,9 +139,8 @@ class CocoMetric(Reviewer, BaseMetric):
         threshold = (best or 0) if self.threshold is None else self.threshold
         if self.worst or self.confusion_matrix:
             true, predicted = np.hstack([each.confusions(threshold, len(classes)) for each in matchings])
-            self.review = Review(Confusion.of(true, predicted, 1, classes, "objects", True), columns, curve)
-            if self.confusion_matrix:
-                self.review.confusion.write(Path(self.confusion_matrix))
+            confusion = Confusion.of(true, predicted, 1, classes, "objects", True)
+            self.keep_review(Review(confusion, columns, curve))
         if self.worst:
             for each in matchings:
                 verdicts = each.verdicts(threshold)

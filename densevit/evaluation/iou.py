@@ -1,6 +1,5 @@
 """mmseg's IoU metric, with exact counts and a confusion matrix."""
 
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -19,14 +18,7 @@ from densevit.registry import METRICS
 
 @METRICS.register_module()
 class IoUMetric(Reviewer, HostIoUMetric):
-    """Counts in int64, where float32 loses pixels, and refuses labels outside the classes.
-
-    `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
-    """
-
-    def __init__(self, confusion_matrix: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.confusion_matrix = confusion_matrix
+    """Counts in int64, where float32 loses pixels, and refuses labels outside the classes."""
 
     def process(self, data_batch: Any, data_samples: Any) -> None:
         if self.output_dir and len(self.dataset_meta["classes"]) > 255:
@@ -80,10 +72,8 @@ class IoUMetric(Reviewer, HostIoUMetric):
             matrix[true, predicted] += counts
         rows, columns = matrix.nonzero()
         confusion = Confusion.of(rows, columns, matrix[rows, columns], classes, "pixels")
-        if self.confusion_matrix:
-            confusion.write(Path(self.confusion_matrix))
         hits, true, predicted = confusion.totals().astype(float)
-        self.review = Review(confusion, dict(IoU=shares(hits, predicted + true - hits)))
+        self.keep_review(Review(confusion, dict(IoU=shares(hits, predicted + true - hits))))
         areas = map(torch.from_numpy, (hits, predicted + true - hits, predicted, true))
         scores = self.total_area_to_metrics(*areas, self.metrics, self.nan_to_num, self.beta)
         overall = dict(aAcc=scores.pop("aAcc")) | {f"m{name}": np.nanmean(x) for name, x in scores.items()}

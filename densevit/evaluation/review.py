@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,11 +55,23 @@ def _ranked(entries: Sequence[tuple[float, Example]]) -> list[tuple[float, Examp
 
 
 class Reviewer:
-    """A metric that, after `begin_review`, fills `worst` and leaves a `review` in the main process."""
+    """A metric that, after `begin_review`, fills `worst` and leaves a `review` in the main process.
+
+    `confusion_matrix` is the path of a picture to draw. The counts go beside it as CSV.
+    """
 
     worst: Worst | None = None
     review: Review | None = None
     threshold: float | None = None  # the score from which a prediction counts, where there is one
+
+    def __init__(self, confusion_matrix: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.confusion_matrix = confusion_matrix
+
+    def keep_review(self, review: Review) -> None:
+        self.review = review
+        if self.confusion_matrix:
+            review.confusion.write(Path(self.confusion_matrix))
 
     def begin_review(self, threshold: float) -> Worst:
         """`threshold` is that of `densevit predict`."""
