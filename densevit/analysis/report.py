@@ -15,7 +15,7 @@ from densevit.analysis.common import Result
 from densevit.analysis.plotting import NAME_WIDTH
 from densevit.analysis.study import Study
 from densevit.console import printable
-from densevit.data.captions import caption, quiet_fonts
+from densevit.data.captions import caption, save_figure
 from densevit.files import replacing, write_json
 
 DPI = 130
@@ -86,8 +86,7 @@ def _section(name: str, results: Mapping[str, Result]) -> Iterator[str]:
     yield f'<h2 id="{name}">{entry.title}</h2>'
     if found := {model: result for model, result in results.items() if "skipped" not in result}:
         figure, picture = import_module(f"densevit.analysis.{name}").draw(found), BytesIO()
-        with quiet_fonts():
-            figure.savefig(picture, format="png", dpi=DPI)
+        save_figure(figure, picture, DPI)
         source = f"data:image/png;base64,{b64encode(picture.getvalue()).decode()}"
         yield f"<p>{entry.reading}</p>"
         yield f'<img alt="{entry.title}" width="{figure.get_figwidth() * 100:.0f}" src="{source}">'

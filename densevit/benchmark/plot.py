@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from densevit.benchmark.measurement import Figures
-from densevit.data.captions import caption, quiet_fonts
+from densevit.data.captions import caption, save_figure
 
 OURS, PEER = "#2f6f9f", "#a0a0a0"
 
@@ -31,8 +31,7 @@ def plot(results: Sequence[Figures], peer: str | None, path: Path) -> None:
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].set_yticks(range(len(bars)), [caption(name, 44) for name in names], parse_math=False)
     panels[0].invert_yaxis()
-    with quiet_fonts():
-        figure.savefig(path, dpi=150)
+    save_figure(figure, path, dpi=150)
 
 
 def _values(steps: Figures, side: str) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """Users' names in figures."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from densevit.console import printable
 
@@ -18,11 +19,10 @@ def ink_on(colour: Sequence[int]) -> str:
     return "black" if 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 130 else "white"
 
 
-@contextmanager
-def quiet_fonts() -> Iterator[None]:
-    """Silences matplotlib's warning for each letter that its font lacks."""
+def save_figure(figure: Any, target: Path | BinaryIO, dpi: int) -> None:
+    """Without matplotlib's warning for each letter that its font lacks. An open file gets a PNG."""
     with warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", message="Glyph .* missing from|Matplotlib currently does not support"
         )
-        yield
+        figure.savefig(target, dpi=dpi, format=None if isinstance(target, Path) else "png")

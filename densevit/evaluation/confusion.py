@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import coo_array, eye_array, hstack
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from densevit.data.captions import caption, ink_on, quiet_fonts
+from densevit.data.captions import caption, ink_on, save_figure
 from densevit.evaluation.thresholds import shares
 
 NONE, OTHERS = "(none)", "(others)"
@@ -156,8 +156,7 @@ class Grid:
             axes.text(
                 column, row, brief(self.counts[row, column]), ha="center", va="center", color=ink, **text
             )
-        with quiet_fonts():
-            figure.savefig(path, dpi=110)
+        save_figure(figure, path, dpi=110)
 
 
 def brief(count: int) -> str:
