@@ -16,6 +16,7 @@ from densevit.data.value_range import sample_of, shared_if_alike, usual_range
 from densevit.errors import UserError
 from densevit.models.backbones.base import Weights
 from densevit.models.build import model_class
+from densevit.tasks import task_of
 from densevit.tasks.base import Split
 
 _IMAGES, _VALUES = 100, 2**22  # the most that the range is learnt from
@@ -92,13 +93,12 @@ def _set_channels(config: Config, channels: int, changes: list[str]) -> None:
     reader["in_channels"] = channels
     if channels != 3 and "frozen_stages" in arguments:  # or the first layer could not tell the bands apart
         reader["frozen_stages"] = -1
-    is_classifier = config.get("default_scope") not in ("mmdet", "mmseg")
     holder = config if "data_preprocessor" in config and "data_preprocessor" not in model else model
     preprocessor = holder.setdefault("data_preprocessor", {})
     for key in ("mean", "std"):
         values = getattr(Weights, key) if channels == 3 else preprocessor.get(key) or getattr(Weights, key)
         preprocessor[key] = [*values] if channels == 3 else [round(float(np.mean(values)), 3)]
-    if not is_classifier:
+    if task_of(config).dense:
         preprocessor.pop("rgb_to_bgr", None)
         preprocessor["bgr_to_rgb"] = channels == 3
     changes.append(f"The first layer takes {channels} channels, and pretrained weights are spread over them.")

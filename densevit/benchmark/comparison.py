@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmengine import Config
-from mmengine.registry import DefaultScope
 
 from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
@@ -15,6 +14,7 @@ from densevit.configure.parts import require_parts
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runs import test
 from densevit.errors import UserError
+from densevit.models.build import scope_of
 from densevit.tasks import task_of
 from densevit.tasks.base import Size
 
@@ -49,7 +49,7 @@ def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Seque
 def compare(config: Config, peer: Config | None, job: Job) -> Figures:
     """The figures of both sides, and the error between their outputs if they can share weights."""
     size, setting = job.size or task_of(config).usual_size(config), job.setting
-    with setting.applied(), DefaultScope.overwrite_default_scope(config.get("default_scope")):
+    with setting.applied(), scope_of(config):
         ours, stock = random_model(config, size), {}
         precision = precision_for(ours, config, job.precision, setting.device, job.training)
         setting = replace(setting, precision=precision)
@@ -70,8 +70,4 @@ def compare(config: Config, peer: Config | None, job: Job) -> Figures:
 def score(config: Config, weights: str, device: str, precision: str, folder: Path) -> dict[str, float]:
     """The headline scores of `densevit test`, in per cent."""
     config.work_dir = str(folder)
-    metrics = {
-        name.rpartition("/")[2]: value for name, value in test(config, weights, device, precision).items()
-    }
-    task = task_of(config)
-    return {name: task.points * metrics[k] for k, name in task.scores.items() if metrics.get(k) is not None}
+    return task_of(config).headline(test(config, weights, device, precision))

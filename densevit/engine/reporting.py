@@ -57,11 +57,7 @@ class Reporter:
         examples, review, threshold = self.worst.gather(), self.metric.review, self.metric.threshold
         if not is_main_process():
             return
-        headline = {
-            title: self.task.points * score
-            for name, score in scores.items()
-            if (title := self.task.scores.get(name.rpartition("/")[2])) and score >= 0
-        }
+        headline = {title: score for title, score in self.task.headline(scores).items() if score >= 0}
         is_stored = threshold == score_threshold(self.trained.meta)
         heading = Heading(self.name, self.data, headline, scores, threshold, is_stored)
         write_report(path, heading, review, [*map(self._compare, examples)])

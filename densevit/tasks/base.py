@@ -1,7 +1,7 @@
 """The contract of every task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import ceil
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -84,6 +84,11 @@ class Task(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+    def headline(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Those of `scores` that have a value, by their titles and in percent. Keys may have a prefix."""
+        found = {name.rpartition("/")[2]: value for name, value in metrics.items() if value is not None}
+        return {title: self.points * float(found[key]) for key, title in self.scores.items() if key in found}
 
     @abstractmethod
     def varying_sizes(self, training: bool) -> bool:

@@ -107,10 +107,7 @@ class Proof:
             loop = Runner(config, device, model=model).build_evaluation("val", "fp32")
             check_classes(self.trained.meta, self.source, loop.evaluator.dataset_meta.get("classes"))
             with _timed(model, device) as seconds:
-                metrics = {key.rpartition("/")[2]: value for key, value in loop.run().items()}
-        points = {
-            title: task.points * float(metrics[key]) for key, title in task.scores.items() if key in metrics
-        }
+                points = task.headline(loop.run())
         if not points:
             raise UserError(
                 f"The config's val_evaluator gives no {' or '.join(task.scores)} to hold an export to."
