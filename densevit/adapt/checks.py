@@ -10,7 +10,7 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from densevit.adapt.copies import find_trained, may_leave_out
-from densevit.configure.overrides import datasets_in
+from densevit.configure.overrides import split_datasets
 from densevit.configure.parts import class_counts, require_parts
 from densevit.data.cache import reading_once
 from densevit.data.checked import INIT, CheckedDataset
@@ -38,7 +38,7 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
     require_parts(config, "model")
     splits, findings = list[Split](), Findings()
     for name in names:
-        for options in datasets_in(config.get(f"{name}_dataloader")):
+        for options in split_datasets(config, name):
             dataset = _build_lazily(config, {key: options[key] for key in options if key != "trained_on"})
             if may_leave_out(config, name, dataset):
                 dataset = _without_trained(config, options, dataset, splits)
@@ -69,11 +69,10 @@ def _without_trained(config: Config, options: dict[str, Any], dataset: Any, spli
     training = [split.dataset for split in splits if split.name == "train"]
     copies = {}
     with suppress(UserError):  # a test needs no training data
-        parts = () if training else datasets_in(config.get("train_dataloader"))
+        parts = () if training else split_datasets(config, "train")
         training += [d for part in parts if isinstance(d := _build_lazily(config, part), CheckedDataset)]
         copies = find_trained(dataset, training)
-    scored = [each for name in ("val", "test") for each in datasets_in(config.get(f"{name}_dataloader"))]
-    for twin in [each for each in scored if each == options]:
+    for twin in [each for each in split_datasets(config, "val", "test") if each == options]:
         twin.pop("trained_on", None)
         twin.update(dict(trained_on=sorted(copies)) if copies else {})
     if copies:

@@ -9,7 +9,7 @@ from mmengine import Config
 from densevit.adapt.accounting import describe_split, describe_unused, unused_files
 from densevit.adapt.checks import survey_config
 from densevit.adapt.sample_sheet import draw_samples
-from densevit.configure.overrides import datasets_in
+from densevit.configure.overrides import split_datasets
 from densevit.console import printable, table
 from densevit.data.cache import reading_once
 from densevit.data.discovery.inventory import by_kind
@@ -35,7 +35,7 @@ class DataSummary:
 def report_data(config: Config, folder: Path) -> DataSummary:
     """Raises `UserError` at the end if the data has faults."""
     names = ["train", "val"]
-    if datasets_in(config.get("test_dataloader")) != datasets_in(config.get("val_dataloader")):
+    if split_datasets(config, "test") != split_datasets(config, "val"):
         names.append("test")
     splits, findings = survey_config(config, names)
     if not splits:

@@ -17,7 +17,7 @@ from densevit.adapt.rates import raise_new_rates, weigh_classes
 from densevit.adapt.schedule import adapt_schedule
 from densevit.adapt.stock_weights import stock_weights
 from densevit.adapt.wishes import Wishes, recipe_of
-from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
+from densevit.configure.overrides import SPLITS, dicts_in, split_datasets
 from densevit.configure.parts import class_counts, import_densevit
 from densevit.data.checked import SKIPPABLE
 from densevit.data.discovery.meanings import sided_names
@@ -35,7 +35,7 @@ def adapt_to_data(
     root = Path(os.path.abspath(Path(folder).expanduser()))
     if not root.is_dir():
         raise UserError(f"--data-root {root} is not a folder. Unpack an archive first.")
-    if any(len(datasets_in(config.get(f"{split}_dataloader"))) != 1 for split in ("train", "val")):
+    if any(len(split_datasets(config, split)) != 1 for split in ("train", "val")):
         raise UserError("init needs a config with one training and one validation data set.")
     if not class_counts(config):
         raise UserError("init cannot size this config for other classes: it has no model with num_classes.")
@@ -105,7 +105,7 @@ def _install(config: Config, datasets: dict[str, dict[str, Any]]) -> None:
     config.test_dataloader = deepcopy(config.val_dataloader)
     config.setdefault("test_cfg", dict(type="TestLoop"))
     for split in SPLITS:
-        [dataset] = datasets_in(config[f"{split}_dataloader"])
+        [dataset] = split_datasets(config, split)
         pipeline = dataset["pipeline"]
         dataset.clear()
         dataset.update(deepcopy(datasets.get(split, datasets["val"])))

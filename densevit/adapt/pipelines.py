@@ -9,7 +9,7 @@ from mmengine import Config
 
 from densevit.adapt.framing import LARGE, Framing, Windows, choose_framing
 from densevit.adapt.wishes import Wishes, recipe_of
-from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
+from densevit.configure.overrides import SPLITS, datasets_in, dicts_in, split_datasets
 from densevit.configure.parts import type_name
 from densevit.errors import UserError
 from densevit.models.build import model_class
@@ -28,9 +28,8 @@ _SIZES = ("scale", "scales", "img_scale", "crop_size", "size")
 
 def pipelines_of(config: Config, *splits: str) -> list[Steps]:
     """Those of the splits' data sets, and the variables that stand for them."""
-    sets = [each for split in splits for each in datasets_in(config.get(f"{split}_dataloader"))]
-    variables = [config.get(f"{split}_pipeline") for split in splits]
-    return [steps for steps in (*(each["pipeline"] for each in sets), *variables) if steps]
+    own = [dataset["pipeline"] for dataset in split_datasets(config, *splits)]
+    return [steps for steps in (*own, *(config.get(f"{split}_pipeline") for split in splits)) if steps]
 
 
 def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[str]) -> Windows:

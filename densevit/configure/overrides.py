@@ -28,7 +28,7 @@ def move_data(config: Any, folder: str | os.PathLike[str], previous: str | None)
     if (root / "ADEChallengeData2016").is_dir():
         root /= "ADEChallengeData2016"
     for split in SPLITS:
-        datasets = datasets_in(config.get(f"{split}_dataloader"))
+        datasets = split_datasets(config, split)
         olds = [Path(old) for old in (*(each.get("data_root") for each in datasets), previous) if old]
         for metric in dicts_in(config.get(f"{split}_evaluator")):
             _move_paths(metric, olds, root)
@@ -98,6 +98,11 @@ def datasets_in(loader: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     inner = [loader["dataset"]] if "dataset" in loader else loader.get("datasets")
     return [dataset for part in inner for dataset in datasets_in(part)] if inner else [loader]
+
+
+def split_datasets(config: Any, *splits: str) -> list[dict[str, Any]]:
+    """The innermost data sets of those of the splits that the config has."""
+    return [dataset for split in splits for dataset in datasets_in(config.get(f"{split}_dataloader"))]
 
 
 def dicts_in(value: Any) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.configure.overrides import datasets_in, dicts_in, split_datasets
 from densevit.errors import UserError
 
 
@@ -66,8 +66,8 @@ def type_name(part: dict[str, Any]) -> str:
 
 def steps_for_testing(config: Config) -> list[dict[str, Any]]:
     """Those of validation, testing and test-time augmentation, inner ones too."""
-    sets = [each for split in ("val", "test") for each in datasets_in(config.get(f"{split}_dataloader"))]
-    return list(dicts_in([*(each.get("pipeline") for each in sets), config.get("tta_pipeline")]))
+    pipelines = [dataset.get("pipeline") for dataset in split_datasets(config, "val", "test")]
+    return list(dicts_in([*pipelines, config.get("tta_pipeline")]))
 
 
 def image_loaders(config: Any) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.configure.overrides import SPLITS, datasets_in, dicts_in
+from densevit.configure.overrides import SPLITS, datasets_in, dicts_in, split_datasets
 from densevit.configure.parts import require_parts
 from densevit.errors import UserError, unknown_name
 
@@ -51,4 +51,4 @@ def choose_split(config: Config, split: str) -> None:
 
 
 def _place(config: Config, split: str) -> list[dict[str, Any]]:
-    return [{key: each.get(key) for key in _PLACE} for each in datasets_in(config.get(f"{split}_dataloader"))]
+    return [{key: each.get(key) for key in _PLACE} for each in split_datasets(config, split)]

@@ -18,7 +18,7 @@ from densevit.configure.merging import (
     merged,
     nested,
 )
-from densevit.configure.overrides import SPLITS, datasets_in, move_data
+from densevit.configure.overrides import SPLITS, move_data, split_datasets
 from densevit.configure.parts import class_counts, image_loaders, replace_steps
 from densevit.errors import UserError, unknown_name
 
@@ -75,8 +75,7 @@ def _spread(name: str, new: Any, base: Values, values: Values) -> bool:
         return True
     copies = _copies(name, base)
     if name == "metainfo":
-        loaders = [values.get(f"{split}_dataloader") for split in SPLITS]
-        places = [(dataset, name) for loader in loaders for dataset in datasets_in(loader)]
+        places = [(dataset, name) for dataset in split_datasets(values, *SPLITS)]
     elif name == "image_kind":
         replace_steps(values, LoadImageFromFile="densevit.LoadImage")
         places = [(step, "kind") for step in image_loaders(values)]

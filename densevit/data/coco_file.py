@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from densevit.data.cache import remembered, stamp
 from densevit.data.coco_objects import Mask, as_flag, clean_object
+from densevit.data.decoding import MAX_PIXELS
 from densevit.data.findings import Findings
-from densevit.data.images import MAX_PIXELS
 from densevit.data.pairing import normal
 from densevit.data.text import composed, read_json
 from densevit.errors import UserError

@@ -9,9 +9,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from densevit.data.decoding import MAX_PIXELS as MAX_PIXELS
 from densevit.data.decoding import ImageSource, Raster, name_of, open_pixels
-from densevit.data.decoding import open_image as open_image
 from densevit.data.image_kind import ImageKind, Profile, as_picture, flatness, mismatch, profile_of, to_levels
 from densevit.data.value_range import shared_if_alike
 from densevit.errors import UserError

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from densevit.data.images import open_image
+from densevit.data.decoding import open_image
 from densevit.errors import UserError
 
 COLOUR = 1 << 24

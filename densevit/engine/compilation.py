@@ -16,6 +16,7 @@ from torch import nn
 from torch._dynamo.exc import ShortenTraceback
 
 from densevit.console import warn
+from densevit.errors import first_line
 from densevit.layers.residual import Residual
 
 # All stages share one `forward`, so torch's limit of 8 versions is too low. Past this one, a new size runs
@@ -116,5 +117,4 @@ def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
 
 
 def _warn(message: str, error: Exception) -> None:
-    cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-    warn(f"{message}: {cause}")
+    warn(f"{message}: {first_line(getattr(error, 'inner_exception', error))}")

@@ -10,8 +10,9 @@ from labelled import orientation, photo, save
 from PIL import Image
 
 from densevit.data import decoding
+from densevit.data.decoding import open_image
 from densevit.data.image_kind import ImageKind
-from densevit.data.images import inspect_image, list_images, open_image, read_image
+from densevit.data.images import inspect_image, list_images, read_image
 from densevit.data.inputs import read_input
 from densevit.data.value_range import usual_range
 from densevit.errors import UserError

@@ -12,10 +12,10 @@ import numpy as np
 
 from densevit.data.cache import once
 from densevit.data.coco_file import NotCocoError
+from densevit.data.decoding import open_image
 from densevit.data.formats import SUFFIXES, UNREADABLE, read_set
 from densevit.data.formats.table import is_box_table, other_columns
 from densevit.data.formats.via import SHAPE_COLUMN, read_regions, text_of
-from densevit.data.images import open_image
 from densevit.data.masks import COLOUR, find_runs, read_codes
 from densevit.data.sources.patterns import suffix_of
 from densevit.data.sources.source import Source

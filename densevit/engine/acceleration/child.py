@@ -19,6 +19,7 @@ from densevit.engine.acceleration.compiled_trial import try_compiled
 from densevit.engine.acceleration.kernel_trial import try_kernel
 from densevit.engine.acceleration.verdicts import OUT_OF_MEMORY, Verdict
 from densevit.engine.acceleration.workload import FastPath, Workload
+from densevit.errors import first_line
 from densevit.layers.sync_batch_norm import SyncBatchNorm
 from densevit.ops import backend
 
@@ -65,8 +66,7 @@ def _try(work: Workload, baseline: FastPath, candidate: Candidate) -> Verdict:
         return OUT_OF_MEMORY
     except Exception as error:  # a compiler or a driver can raise anything
         traceback.print_exc()
-        cause = str(error).strip().partition("\n")[0]
-        return Verdict(f"fails with {type(error).__name__}: {cause[:200]}")
+        return Verdict(f"fails with {type(error).__name__}: {first_line(error)[:200]}")
 
 
 def _synchronise_alone(work: Workload) -> None:

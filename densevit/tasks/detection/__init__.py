@@ -12,7 +12,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from mmengine.utils import to_2tuple
 from torch import Tensor
 
-from densevit.configure.overrides import datasets_in, dicts_in
+from densevit.configure.overrides import datasets_in, dicts_in, split_datasets
 from densevit.configure.parts import steps_for_testing, test_set_of, type_name
 from densevit.data.discovery.meanings import sided_names
 from densevit.errors import UserError
@@ -55,7 +55,7 @@ class DetectionTask(Task):
 
     def trains_at_one_size(self, config: Config) -> bool:
         """A model says by `fixed_counts` that it has as many proposals or queries for every image."""
-        sizes = {_final_size(each.get("pipeline")) for each in datasets_in(config.get("train_dataloader"))}
+        sizes = {_final_size(each.get("pipeline")) for each in split_datasets(config, "train")}
         is_resized_again = any(part.get("batch_augments") for part in dicts_in(config.model))
         has_fixed_counts = getattr(model_class(config, config.model), "fixed_counts", False)
         return has_fixed_counts and len(sizes) == 1 and None not in sizes and not is_resized_again

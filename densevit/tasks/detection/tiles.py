@@ -11,7 +11,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
 
-from densevit.configure.overrides import datasets_in
+from densevit.configure.overrides import split_datasets
 from densevit.data.coco_file import labels_of, unpack_objects
 from densevit.evaluation.rle import encode_masks
 from densevit.tasks.base import Extents, Size, Split, spread
@@ -33,8 +33,10 @@ def object_sizes(split: Split) -> Extents:
 
 
 def set_tiles(config: Config, window: Size) -> None:
-    sets = [each for split in ("val", "test") for each in datasets_in(config[f"{split}_dataloader"])]
-    for steps in (*(each["pipeline"] for each in sets), config.test_pipeline):
+    for steps in (
+        *(each["pipeline"] for each in split_datasets(config, "val", "test")),
+        config.test_pipeline,
+    ):
         steps[-1]["meta_keys"] = tuple(dict.fromkeys((*steps[-1]["meta_keys"], "tiles")))
         steps.insert(-1, dict(type="densevit.TiledView", size=max(window), overlap=max(window) // 4))
 

@@ -7,7 +7,7 @@ from typing import Any
 from mmengine import Config
 
 from densevit.configure.overrides import datasets_in, dicts_in
-from densevit.configure.parts import class_heads, replace_steps
+from densevit.configure.parts import class_heads, replace_steps, type_name
 from densevit.data.checked import INIT, Survey
 from densevit.data.discovery.class_lists import BACKGROUND, find_class_list
 from densevit.data.discovery.encoding import Encoding, colours_are_labels, find_encoding, two_classes
@@ -54,11 +54,7 @@ def use_masks(config: Config, root: Path, stated: Stated, changes: list[str]) ->
     ignore_index = encoding.get("ignore_index", 255)
     replace_steps(config, LoadImageFromFile="densevit.LoadImage", LoadAnnotations="densevit.LoadMask")
     config.val_evaluator = config.test_evaluator = dict(type="densevit.IoUMetric", iou_metrics=["mIoU"])
-    steps = [
-        step
-        for step in dicts_in(config.train_dataloader)
-        if str(step.get("type")).split(".")[-1] == "RandomCrop"
-    ]
+    steps = [step for step in dicts_in(config.train_dataloader) if type_name(step) == "RandomCrop"]
     for part in (*class_heads(config.model), *steps, config.val_evaluator, config.test_evaluator):
         if part.get("ignore_index", 255) != ignore_index:
             part["ignore_index"] = ignore_index
