@@ -41,7 +41,7 @@ class Accelerator:
         self.path = FastPath.forced(compilation)
         self.tries = in_torch and has_trials(self.work.device, compilation)
         self.count, self.seconds = 0, 0.0
-        self.first_sizes, self.sizes_vary = "", False
+        self.sizes: set[str] = set()  # those of the batches so far
         self.compiled_sizes: str | None = None  # set if the compiled code takes no others
         if not self.tries:
             self.path.compile(self.work)
@@ -49,20 +49,23 @@ class Accelerator:
     @contextmanager
     def running(self, batch: Any) -> Iterator[None]:
         """`batch` is collated, and on the host."""
-        sizes = str([tuple(image.shape) for image in tree_leaves(batch["inputs"])])
-        self.count += 1
-        self.first_sizes = self.first_sizes or sizes
-        self.sizes_vary |= sizes != self.first_sizes
-        doubled = self.batches is None and self.count.bit_count() == 1 and self.path.compilation == "off"
-        if self.tries and (self.count == 1 or (doubled and self.compilation == "auto")):
-            self._review(batch, sizes)
-        untried = self.compiled_sizes not in (None, sizes)
+        untried = self.tries and self._is_untried(batch)
         with self.path.active(), torch.compiler.set_stance("force_eager") if untried else nullcontext():
             yield
 
+    def _is_untried(self, batch: Any) -> bool:
+        """Whether compiled code is tied to other sizes. The choice is first reviewed, if that is due."""
+        sizes = str([tuple(image.shape) for image in tree_leaves(batch["inputs"])])
+        self.count += 1
+        self.sizes.add(sizes)
+        doubled = self.batches is None and self.count.bit_count() == 1 and self.path.compilation == "off"
+        if self.count == 1 or (doubled and self.compilation == "auto"):
+            self._review(batch, sizes)
+        return self.compiled_sizes not in (None, sizes)
+
     def _review(self, batch: Any, sizes: str) -> None:
         first, old = self.count == 1, self.work
-        varying = old.varying_sizes if first else self.sizes_vary
+        varying = old.varying_sizes if first else len(self.sizes) > 1
         batches = [batch, batch | {"inputs": map_tensors(lambda image: image.flip(-1), batch["inputs"])}]
         settings = "" if varying else sizes
         work = Workload(old.model, old.forward, batches.copy, old.precision, False, varying, settings)
