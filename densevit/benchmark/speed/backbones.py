@@ -1,6 +1,5 @@
 """Rows for a backbone alone, forward and backward, beside the fastest of its peers."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
@@ -120,39 +119,31 @@ def _mpvit(size: Size, trial: Trial) -> Peers:
 def _swin(size: Size, trial: Trial) -> Peers:
     from mmdet.models import SwinTransformer
 
-    def from_transformers(transformers: Any) -> nn.Module:
-        options = dict(image_size=size, drop_path_rate=0.0, out_indices=[1, 2, 3, 4])
-        return transformers.SwinBackbone(transformers.SwinConfig(**options))
-
-    others = _installed("swin_tiny_patch4_window7_224", dict(img_size=size), from_transformers)
+    stated = dict(model_type="swin", image_size=size, drop_path_rate=0.0, out_indices=[1, 2, 3, 4])
+    others = _installed(stated, "swin_tiny_patch4_window7_224", img_size=size)
     return {"mmdet": SwinTransformer(drop_path_rate=0.0)} | others
 
 
 def _pvtv2(size: Size, trial: Trial) -> Peers:
     from mmdet.models import PyramidVisionTransformerV2
 
-    depths = [3, 4, 6, 3]
-
-    def from_transformers(transformers: Any) -> nn.Module:
-        options = dict(depths=depths, hidden_sizes=[64, 128, 320, 512], out_indices=[0, 1, 2, 3])
-        return transformers.PvtV2Backbone(transformers.PvtV2Config(**options))
-
+    depths, widths = [3, 4, 6, 3], [64, 128, 320, 512]
+    stated = dict(model_type="pvt_v2", depths=depths, hidden_sizes=widths, out_indices=[0, 1, 2, 3])
     stock = PyramidVisionTransformerV2(embed_dims=64, num_layers=depths, drop_path_rate=0.0)
-    return {"mmdet": stock} | _installed("pvt_v2_b2", {}, from_transformers)
+    return {"mmdet": stock} | _installed(stated, "pvt_v2_b2")
 
 
-def _installed(
-    timm_name: str, options: dict[str, Any], from_transformers: Callable[[Any], nn.Module]
-) -> Peers:
+def _installed(stated: dict[str, Any], timm_name: str, **options: Any) -> Peers:
+    """`stated` is the config of transformers' backbone, and `options` are for timm's."""
     peers = {}
     if find_spec("timm"):
         import timm
 
         peers["timm"] = timm.create_model(timm_name, features_only=True, drop_path_rate=0.0, **options)
     if find_spec("transformers"):
-        import transformers
+        from transformers import AutoBackbone, AutoConfig
 
-        peers["transformers"] = from_transformers(transformers)
+        peers["transformers"] = AutoBackbone.from_config(AutoConfig.for_model(**stated))
     return peers
 
 

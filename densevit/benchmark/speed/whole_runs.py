@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 from mmengine import Config
-from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
 from densevit.benchmark.measurement import WARMUP_CALLS, Figures, timed
@@ -23,6 +22,7 @@ from densevit.data.scenes import write_scenes
 from densevit.engine.batches.batch_plan import BatchPlan, plan_batch
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import count_workers, with_workers
+from densevit.models.build import scope_of
 from densevit.tasks import task_of
 
 PHOTO = (683, 512)  # a usual width and height in ADE20K
@@ -42,7 +42,7 @@ def loading(name: str, trial: Trial) -> Figures:
     workers = count_workers(config.train_dataloader.num_workers, recipe.passes, setting.device)
     plan = BatchPlan(recipe.total if setting.on_gpu else recipe.size, 1, 1)
     steps = 2 if setting.small else 20 * workers  # far more than the workers can fetch ahead
-    with TemporaryDirectory() as folder, DefaultScope.overwrite_default_scope(config.default_scope):
+    with TemporaryDirectory() as folder, scope_of(config):
         _use_scenes([config], Path(folder), setting.small)
         source = Runner.build_dataloader(with_workers(task_of(config).train_loader(config), workers), seed=0)
         with closing(StepLoader(source, plan, 0, 0, 0, setting.device).take(steps + 1)) as batches:
