@@ -169,18 +169,18 @@ class Trainer(Runner):
         def loader_for(plan: BatchPlan) -> StepLoader:
             return StepLoader(source, plan, self.rank, self.seed, self.first_step, self.device)
 
-        config, plans = self.cfg, [plan]
-        if recipe_total(config) and isinstance(loader_for(plan).order, SharedOrder):
+        config, plans, own = self.cfg, [plan], loader_for(plan)
+        if recipe_total(config) and isinstance(own.order, SharedOrder):
             if self.resumed and (earlier := self.resumed.plan_for(plan, options.get("batch_size"))):
                 plans = [earlier]
             elif self.device.type == "cuda" and task_of(config).whole_batch_norm(config):
                 plans = plan.enlargements()
         if self.device.type != "cuda":
             return loader_for(plans[0]), FastPath.forced(self.compilation), ""
-        state = TrainState.at(self.first_step, config.train_cfg, len(loader_for(plans[0])))
+        state = TrainState.at(self.first_step, config.train_cfg, len(own))
         steps = state.max_iters - state.iter
         if self.budget and self.budget.minutes:
-            cost = Prover(self._workload(model, loader_for(plan)), together=True).eager()
+            cost = Prover(self._workload(model, own), together=True).eager()
             steps = int(self.budget.seconds_left() / (cost.seconds * plan.passes)) if cost.seconds else 0
         plan, path, in_use = plan_passes(
             plan, plans, lambda each: self._workload(model, loader_for(each)), steps, self.compilation
