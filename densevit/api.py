@@ -113,11 +113,8 @@ def _fitted(command: str, config: AnyPath | Config, **flags: Any) -> tuple[Confi
     )
     stated = Stated(images, labels, flags["format"], flags["splits"])
     has_sizes = any("pipeline" in key or key == "crop_size" for key in flags["cfg_options"] or ())
-    on_gpu, is_timed = (
-        choose_device(str(flags.get("device", "auto"))).type == "cuda",
-        bool(flags.get("minutes")),
-    )
-    wishes = Wishes(flags["size"], flags["epochs"], augment, on_gpu, is_timed, has_sizes)
+    on_gpu = choose_device(str(flags.get("device", "auto"))).type == "cuda"
+    wishes = Wishes(flags["size"], flags["epochs"], augment, on_gpu, bool(flags.get("minutes")), has_sizes)
     given = [f"--{key}" for key in FITTING if flags[key] and key != "backbone"]
     if given and not flags["data_root"]:
         raise UserError(f"{' and '.join(given)} need --data-root, the folder that the config is fitted to.")

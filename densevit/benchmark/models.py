@@ -33,9 +33,7 @@ def random_model(config: Config, size: Size) -> BaseModel:
         if name.startswith("roi_head.") and name.endswith(".fc_cls"):
             # Otherwise no score passes the threshold, and NMS and the mask head would have no work.
             part.bias.data[0] = 4.0
-    if hasattr(
-        model, "dn_query_generator"
-    ):  # so that DINO's outputs do not hang on the order of its proposals
+    if hasattr(model, "dn_query_generator"):  # or DINO's outputs would hang on the order of its proposals
         model.query_embedding.weight.data[1:] = model.query_embedding.weight.data[0]
     return model
 

@@ -66,11 +66,8 @@ def stock_step(
 def accelerated(side: Side, work: Workload, setting: Setting) -> Side:
     """The side on the path that a long run would take. Work whose sizes vary has no graphs."""
     compilation = "blocks" if setting.compile == "graphs" and work.varying_sizes else setting.compile
-    path, work, began = (
-        FastPath.forced(compilation),
-        replace(work, compiler=setting.compiler),
-        time.monotonic(),
-    )
+    path, work = FastPath.forced(compilation), replace(work, compiler=setting.compiler)
+    began = time.monotonic()
     with backend.using(setting.backend):
         if has_trials(setting.device, compilation):
             prover = Prover(work)

@@ -38,12 +38,8 @@ _OFFICIAL: list[Rule] = [
 
 def convert(state: State) -> State:
     """Our layout, from any of the four."""
-    state = {
-        key: _official_cell_order(value)
-        if re.match(_OPENMMLAB_MERGE, key) and value.shape[-1] % 4 == 0
-        else value
-        for key, value in state.items()
-    }
+    merges = [key for key in state if re.match(_OPENMMLAB_MERGE, key) and state[key].shape[-1] % 4 == 0]
+    state = state | {key: _official_cell_order(state[key]) for key in merges}
     state = join_qkv(rename(state, _TRANSFORMERS + _OPENMMLAB + _OFFICIAL))
     # We merge patches at the start of a stage, like timm; the others do at the end of the one before.
     step = int(any(key.startswith("stages.0.downsample.") for key in state))

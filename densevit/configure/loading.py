@@ -16,10 +16,8 @@ from densevit.configure.merging import dotted, nested
 from densevit.configure.variables import KNOWN, inherit
 from densevit.errors import UserError, unknown_name
 
-_CONFIGS, _WEIGHTS = (
-    (".py", ".json", ".yaml", ".yml"),
-    (".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".onnx"),
-)
+_CONFIGS = (".py", ".json", ".yaml", ".yml")
+_WEIGHTS = (".pth", ".pt", ".ckpt", ".safetensors", ".bin", ".onnx")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -35,12 +33,8 @@ def is_model_file(name: str | os.PathLike[str]) -> bool:
     path = Path(name).expanduser()
     is_remote = os.fspath(name).startswith("hf:") or "://" in os.fspath(name)
     is_transformers = (path / "config.json").is_file()
-    if (
-        is_remote
-        or is_transformers
-        or path.suffix in _WEIGHTS
-        or (path.is_file() and path.suffix not in _CONFIGS)
-    ):
+    is_weights = path.suffix in _WEIGHTS or (path.is_file() and path.suffix not in _CONFIGS)
+    if is_remote or is_transformers or is_weights:
         return True
     find_config(name)
     return False

@@ -89,11 +89,8 @@ class CheckedDataset(BaseDataset):
             metainfo if self.has_own_classes else {**self.benchmark(), **(metainfo or {})}
         )
         classes = meta["classes"]
-        if (
-            not isinstance(classes, list | tuple)
-            or not classes
-            or not all(isinstance(n, str) for n in classes)
-        ):
+        is_list = isinstance(classes, list | tuple)
+        if not (is_list and classes and all(isinstance(name, str) for name in classes)):
             raise UserError(
                 f"classes is {classes!r}; write a list of names, such as ['cat'] or ['cat', 'dog']."
             )

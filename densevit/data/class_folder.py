@@ -182,11 +182,8 @@ def _classes_in(root: Path, own: Path) -> dict[str, str]:
         names = [parent.rpartition("/")[2] for _, parent in pairs]
         one_to_one = [label for label, _ in pairs] == list(range(len(set(names) - {""})))
         return {normal(name): normal(name) for name in names} if one_to_one else {}
-    names = (
-        sorted(normal(entry.name) for entry in os.scandir(folder) if entry.is_dir())
-        if folder.is_dir()
-        else []
-    )
+    entries = os.scandir(folder) if folder.is_dir() else ()
+    names = sorted(normal(entry.name) for entry in entries if entry.is_dir())
     return {name: name for name in names if not is_clutter(name)}
 
 

@@ -106,11 +106,8 @@ class _Run:
 
         def save(job: Job, pixels: np.ndarray, result: Any) -> Saved:
             pictures = result.pictures(pixels, self.threshold)
-            return (
-                job,
-                result,
-                {kind: self._save(picture, kind, job.name) for kind, picture in pictures.items()},
-            )
+            files = {kind: self._save(picture, kind, job.name) for kind, picture in pictures.items()}
+            return job, result, files
 
         return (saved() for saved in _ahead(save, predict(), self.threads))
 
@@ -126,13 +123,8 @@ class _Run:
             name = f"{job.name}/{frame.number:06d}"
             pictures = result.pictures(pixels, self.threshold)
             overlay = pictures.pop("overlay", None) or result.draw_over(pixels)
-            return (
-                frame,
-                name,
-                result,
-                overlay,
-                {k: self._save(each, k, name) for k, each in pictures.items()},
-            )
+            files = {kind: self._save(picture, kind, name) for kind, picture in pictures.items()}
+            return frame, name, result, overlay, files
 
         video, overlays = self.predictor.open_video(job.path), f"{OVERLAYS}/{job.name}.mp4"
         with video.writing(self._fresh(overlays)) as add:

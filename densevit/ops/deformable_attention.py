@@ -38,9 +38,8 @@ def deformable_attention(value: Tensor, shapes: Shapes, locations: Tensor, weigh
 def level_sizes(shapes: Shapes, device: torch.device) -> Tensor:
     """(levels, 2) integers: each level's columns and rows."""
     sizes = [size for rows, columns in shapes for size in (columns, rows)]
-    if (
-        torch.compiler.is_compiling() or torch.jit.is_tracing()
-    ):  # an upload would fix them, and no graph holds one
+    # An upload would fix them, and no graph holds one.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         zero = torch.zeros((), dtype=torch.int32, device=device)
         return torch.stack([zero + size for size in sizes]).view(-1, 2)
     return upload(sizes, device, torch.int32).view(-1, 2)

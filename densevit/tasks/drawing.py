@@ -53,10 +53,8 @@ class Overlay:
 
     def paint_classes(self, labels: np.ndarray, names: Sequence[str], palette: Sequence[Colour]) -> None:
         """Tints and names every class but the background."""
-        colours, painted = (
-            np.array(palette, np.uint8),
-            np.array([not is_background(n) for n in names], np.uint8),
-        )
+        colours = np.array(palette, np.uint8)
+        painted = np.array([not is_background(name) for name in names], np.uint8)
         for top in range(0, len(labels), _ROWS_AT_ONCE):
             pixels, band = self.pixels[top : top + _ROWS_AT_ONCE], labels[top : top + _ROWS_AT_ONCE]
             cv2.copyTo(_blend(pixels, colours.take(band, axis=0)), painted.take(band), pixels)

@@ -26,13 +26,8 @@ def _rows() -> Iterator[Row]:
     for family in FAMILIES:
         name, upernet = f"upernet-{family}", partial(step, f"{family}_upernet_ade20k", ADE)
         yield Row(f"{name}-train", partial(upernet, (2, 2)), 5, 2, dict(macs=0.6, working_memory=0.5))
-        yield Row(
-            f"{name}-train16",
-            partial(upernet, (16, 0)),
-            3 if family == "swin" else 2.5,
-            None,
-            dict(peak_memory=0.45),
-        )
+        least = 3 if family == "swin" else 2.5
+        yield Row(f"{name}-train16", partial(upernet, (16, 0)), least, at_most=dict(peak_memory=0.45))
         yield Row(
             f"{name}-predict", partial(upernet, (1, 1), training=False), 5, 2.4, dict(working_memory=0.4)
         )

@@ -107,18 +107,13 @@ def _compare(
     with exact_convolutions():
         ours, theirs = (work_on(name, inputs, "fp32")() for name in ("ours", "peer"))
     # Labels flip where two scores tie within rounding, so they are compared by the share that differs.
-    error = (
-        relative_error(ours, theirs)
-        if ours[0].is_floating_point()
-        else (ours[0] != theirs[0]).float().mean().item()
-    )
+    is_labels = not ours[0].is_floating_point()
+    error = (ours[0] != theirs[0]).float().mean().item() if is_labels else relative_error(ours, theirs)
     within_tolerance(error)
     del ours, theirs
     if cast:
-        inputs = [
-            inputs[0].detach().to(DTYPES[setting.precision]).requires_grad_(inputs[0].requires_grad),
-            *inputs[1:],
-        ]
+        first, *rest = inputs
+        inputs = [first.detach().to(DTYPES[setting.precision]).requires_grad_(first.requires_grad), *rest]
     sides = {
         name: Side(work_on(name, inputs, setting.precision), compiled=name == "compiled") for name in backends
     }

@@ -31,25 +31,14 @@ def speed_table(results: Sequence[Figures]) -> str:
     for result in results:
         sides = result.get("sides", {})
         times = [str(Timing(**sides[name]["time"])) if name in sides else "" for name in ("ours", "peer")]
-        targets = {target["figure"]: _verdict(target) for target in result.get("targets", [])}
-        speedup = (
-            f"{result['speedup']:.2f}x {targets.pop('speedup', '')}".strip() if "speedup" in result else ""
+        targets = {target["figure"]: target for target in result.get("targets", [])}
+        verdict = f" {_verdict(targets.pop('speedup'))}" if "speedup" in targets else ""
+        speedup = f"{result['speedup']:.2f}x{verdict}" if "speedup" in result else ""
+        limits = (
+            f"{key.replace('_', ' ')} {each['value']:.3g} {_verdict(each)}" for key, each in targets.items()
         )
-        counts = [
-            f"{target['figure'].replace('_', ' ')} {target['value']:.3g} {targets[target['figure']]}"
-            for target in result.get("targets", [])
-            if target["figure"] != "speedup"
-        ]
-        rows.append(
-            [
-                result["name"],
-                result.get("work", ""),
-                *times,
-                speedup,
-                "; ".join(counts),
-                "; ".join(_notes(result)),
-            ]
-        )
+        remarks = "; ".join(limits), "; ".join(_notes(result))
+        rows.append([result["name"], result.get("work", ""), *times, speedup, *remarks])
     return f"{table(rows)}\n\n{conditions(results[0]['setting'])}"
 
 
@@ -78,11 +67,8 @@ def _notes(result: Figures) -> Iterator[str]:
     if "share_of_ceiling" in result:
         yield f"{result['share_of_ceiling']:.0%} of the ceiling"
     if "repaid_after" in result:
-        repaid = (
-            "never repaid"
-            if result["repaid_after"] is None
-            else f"repaid in {result['repaid_after']:,} steps"
-        )
+        steps = result["repaid_after"]
+        repaid = "never repaid" if steps is None else f"repaid in {steps:,} steps"
         yield f"compiles in {duration(sides['ours']['compile_time'])}, {repaid}"
     elif "eager" in sides:
         yield "ours is not compiled"

@@ -61,11 +61,8 @@ def _in_one_process(
                     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                     yield from not_tried(f"its process did not start ({last[:200]})")
                 return
-            result, limit = (
-                folder / f"{number}.json",
-                KERNEL_LIMIT if isinstance(candidate, str) else COMPILE_LIMIT,
-            )
-            if not _appears(result, process, limit):
+            limit = KERNEL_LIMIT if isinstance(candidate, str) else COMPILE_LIMIT
+            if not _appears(result := folder / f"{number}.json", process, limit):
                 yield _without_verdict(process.poll(), limit)
                 return
             yield Verdict(**json.loads(result.read_bytes()))

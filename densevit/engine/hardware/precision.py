@@ -18,12 +18,8 @@ _ROUNDING_BOXES = (
 def precision_for(model: nn.Module, config: Config, name: str, device: torch.device, training: bool) -> str:
     """`name` is as for `choose_precision`."""
     optim_wrapper = config.get("optim_wrapper") or {}
-    if (
-        name == "auto"
-        and training
-        and device.type == "cuda"
-        and optim_wrapper.get("type") == "AmpOptimWrapper"
-    ):
+    asks_for_amp = optim_wrapper.get("type") == "AmpOptimWrapper"
+    if name == "auto" and training and device.type == "cuda" and asks_for_amp:
         name = "fp16" if optim_wrapper.get("dtype") == "float16" else "mixed"
     if name == "auto" and training and device.type == "cpu" and getattr(model, "cpu_bf16", False):
         name = "bf16" if torch.cpu._is_avx512_bf16_supported() else name

@@ -80,11 +80,8 @@ def _match_part(
         return best, nearest, torch.zeros_like(nearest)
     tops = iou.amax(dim=2, keepdim=True)  # an object claims its best candidates
     numbers = torch.arange(start + 1, start + 1 + iou.shape[1], device=iou.device)[:, None]
-    return (
-        best,
-        nearest,
-        iou.eq_(tops).mul_(numbers * (tops >= max(assigner.min_pos_iou, 0))).amax(dim=1).long(),
-    )
+    claims = iou.eq_(tops).mul_(numbers * (tops >= max(assigner.min_pos_iou, 0))).amax(dim=1).long()
+    return best, nearest, claims
 
 
 def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,9 +18,8 @@ def assign(costs: np.ndarray, per_image: Sequence[int], groups: int = 1) -> np.n
     """
     _, layers, queries = costs.shape
     size = queries // groups
-    if not np.isfinite(
-        costs
-    ).all():  # scipy would refuse. Any matching will do, as the step is to be skipped.
+    # scipy would refuse. Any matching will do, as the step is to be skipped.
+    if not np.isfinite(costs).all():
         costs = np.nan_to_num(costs, posinf=0, neginf=0)
     # For each layer: image after image, and in each group after group.
     order = [

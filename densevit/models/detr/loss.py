@@ -106,11 +106,8 @@ class HungarianLoss(nn.Module):
     ) -> tuple[Terms, Terms]:
         """For given matches, in fp32: each layer's class and box terms, and the last layer's errors."""
         _, batch, queries, _ = logits.shape
-        logits, labels, share = (
-            logits.float().flatten(1, 2),
-            labels.take(matches.objects),
-            divisor.reciprocal(),
-        )
+        logits, labels = logits.float().flatten(1, 2), labels.take(matches.objects)
+        share = divisor.reciprocal()
         matched = matches.queries.add(images.take(matches.objects), alpha=queries)  # among all of a layer's
         terms, iou = {}, None
         if boxes is not None:

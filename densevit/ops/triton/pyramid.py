@@ -32,12 +32,8 @@ class _Along(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, base: Tensor | None, target: int, align_corners: bool) -> Tensor:
         count, source, groups, side, channels = x.shape
-        ctx.axis, ctx.shape, ctx.dtype, ctx.adds = (
-            (source, target, align_corners),
-            x.shape,
-            x.dtype,
-            base is not None,
-        )
+        ctx.axis, ctx.adds = (source, target, align_corners), base is not None
+        ctx.shape, ctx.dtype = x.shape, x.dtype
         length = groups * channels
         result = x.new_empty(count, target, length) if base is None else torch.empty_like(base)
         _forward[(count * target, triton.cdiv(length, BLOCK))](

@@ -63,11 +63,8 @@ def _visit(
     live = channel < channels
     roi = rois + cell // (SIZE * SIZE) * 5
     level = tl.load(levels + cell // (SIZE * SIZE))
-    width, height, scale = (
-        tl.load(layout + 3 * level),
-        tl.load(layout + 3 * level + 1),
-        tl.load(scales + level),
-    )
+    width, height = tl.load(layout + 3 * level), tl.load(layout + 3 * level + 1)
+    scale = tl.load(scales + level)
     corner = tl.load(roi).to(tl.int64) * pixels + tl.load(layout + 3 * level + 2)
     x0, dx, nx, left, right = _samples(roi + 1, cell % SIZE, scale, width, SIZE, RATIO, ALIGNED)
     y0, dy, ny, top, bottom = _samples(roi + 2, cell // SIZE % SIZE, scale, height, SIZE, RATIO, ALIGNED)

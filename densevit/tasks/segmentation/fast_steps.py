@@ -14,10 +14,8 @@ def with_fast_steps(config: Config) -> dict[str, Any]:
     from mmseg.registry import TRANSFORMS as STOCK
 
     loader = deepcopy(config.train_dataloader)
-    if any(
-        part.get("_scope_", "mmseg") != "mmseg" for part in dicts_in(loader)
-    ):  # its names may be another's
-        return loader
+    if any(part.get("_scope_", "mmseg") != "mmseg" for part in dicts_in(loader)):
+        return loader  # its names may be another's
     widens = (config.model.get("data_preprocessor") or {}).get("type") == "densevit.SegDataPreProcessor"
     for step in dicts_in(loader):
         if not isinstance(name := step.get("type"), str):
