@@ -10,6 +10,10 @@ setup(
         "densevit.configs",
         *(f"densevit.configs.{folder}" for folder in config_folders),
     ],
-    package_data={"densevit": ["py.typed"], "densevit.evaluation": ["*.jinja"]},
+    package_data={
+        "densevit": ["py.typed"],
+        "densevit.checkpoints": ["*.yaml"],
+        "densevit.evaluation": ["*.jinja"],
+    },
     package_dir={"densevit": "densevit", "densevit.configs": "configs"},
 )

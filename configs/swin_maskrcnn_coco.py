@@ -8,7 +8,7 @@ model = dict(
     backbone=dict(
         type="densevit.SwinTransformer",
         arch="tiny",
-        drop_path_rate=0.2,
+        drop_path_rate=0.1,
         init_cfg=dict(type="Pretrained", checkpoint="imagenet"),
     ),
     neck=dict(in_channels=[96, 192, 384, 768]),

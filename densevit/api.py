@@ -289,7 +289,7 @@ def test(
     launcher: str | None = None,
     cfg_options: Options = None,
 ) -> dict[str, Any]:
-    """Scores a model's file, or a config's weights, and writes metrics.json and report.html in `work_dir`.
+    """Scores a model's file or name, or a config's weights. Writes metrics.json and report.html.
 
     Args:
         split: "train", "val" or "test". The default is the test split, or val if there is none.
@@ -305,7 +305,9 @@ def test(
     from densevit.trained import open_model
 
     loaded, file = open_model(config, weights, cfg_options, data_root, with_data=True)
-    for_run(loaded, work_dir, launcher, None if loaded.filename else Path(file).resolve().parent.name)
+    name = _name_of(loaded) if loaded.filename else Path(file).resolve().parent.name
+    # A training run of this config keeps its own metrics.
+    for_run(loaded, work_dir, launcher, f"{name}_published" if file.published else name)
     if split:
         choose_split(loaded, split)
     if tta:
@@ -314,7 +316,11 @@ def test(
         add_confusion_matrix(loaded)
     compile, backend = switches(compile, backend, eager)
     with using(backend):
-        return runs.test(loaded, file, str(device), precision, compile)
+        metrics = runs.test(loaded, file, str(device), precision, compile)
+    scores = task_of(loaded).headline(metrics)
+    if file.published and file.published.scores and scores and os.environ.get("RANK", "0") == "0":
+        print(f"\n{file.published.beside(scores)}")
+    return metrics
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from a module that imports it

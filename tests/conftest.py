@@ -46,6 +46,16 @@ def server(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
+    """The same server as Hugging Face, whose files are at /OWNER/NAME/resolve/REVISION/FILE."""
+    template = f"{server.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path / "hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return server
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

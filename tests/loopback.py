@@ -26,7 +26,20 @@ class Handler(BaseHTTPRequestHandler):
             server.closing.wait()
 
     def do_HEAD(self):
-        self.send_error(self.server.files.get(self.path, 404))
+        """As Hugging Face answers."""
+        answer = self.server.files.get(self.path)
+        if isinstance(answer, int):
+            self.send_error(answer)
+            return
+        self.send_response(404 if answer is None else 200)
+        revision = self.path.split("/")[-2]
+        self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+        self.send_header("Content-Length", len(answer or b""))
+        if answer is None:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        else:
+            self.send_header("ETag", f'"{hashlib.sha256(answer).hexdigest()}"')
+        self.end_headers()
 
     def log_message(self, *unused):
         pass

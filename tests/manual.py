@@ -10,7 +10,8 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # What may stand before a command: variables, and the programs that launch it.
 _COMMAND = re.compile(
-    r"(?:\$ )?(?:\w+=\S+ )*(?:srun |torchrun .*-m |python (?:-m )?)?(densevit |tools/\w+\.(?:py|sh) )(.*)"
+    r"(?:\$ )?(?:\w+=\S+ )*(?:srun (?:--\S+ )*|torchrun .*-m |python (?:-m )?)?"
+    r"(densevit |tools/\w+\.(?:py|sh) )(.*)"
 )
 
 

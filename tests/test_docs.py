@@ -43,7 +43,7 @@ def test_commands_parse_and_name_what_exists(page, monkeypatch):
         configs += [split_model(model)[0] for model in args.get("models", []) if not model.startswith("hf:")]
         for name in set(configs) - {None} - written:
             assert (
-                (words[0] in ("export", "analyze") and name in catalogue())
+                (words[0] in ("export", "analyze", "benchmark") and name in catalogue())
                 or is_model_file(name)
                 or find_config(name)
             )

@@ -67,3 +67,4 @@ model = dict(
 )
 param_scheduler = [dict(type="MultiStepLR", milestones=[11], gamma=0.1, by_epoch=True)]
 train_cfg = dict(max_epochs=12)
+auto_scale_lr = dict(base_batch_size=16)

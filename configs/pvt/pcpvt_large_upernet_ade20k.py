@@ -1,2 +1,3 @@
 _base_ = "pcpvt_small_upernet_ade20k.py"
-model = dict(backbone=dict(arch="large", drop_path_rate=0.3))
+# The authors' config says drop path 0.3, but their model ignores that and trains with 0.2.
+model = dict(backbone=dict(arch="large"))

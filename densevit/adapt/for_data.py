@@ -64,7 +64,7 @@ def adapt_to_data(
     images, windows = len(splits[0].survey.samples), Windows()
     is_fitted = images < recipe_of(config).enough
     if is_fitted and trained:
-        config.load_from = trained
+        config.load_from, config.load_from_optional = trained, True
     if config.get("load_from"):
         changes.append(f"Training starts from {config.load_from}.")
     task.adapt_to_labels(config, splits, changes)

@@ -3,6 +3,7 @@
 from mmengine import Config
 
 from densevit.adapt.wishes import recipe_of
+from densevit.checkpoints.published import name_of
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.tasks.base import Split
 
@@ -22,18 +23,21 @@ def weigh_classes(config: Config, split: Split, changes: list[str]) -> None:
 
 
 def raise_new_rates(config: Config, changes: list[str]) -> None:
-    """A config that sets rates by layer, or starts from a whole model, knows better."""
+    """A config that sets rates by layer, or starts from a whole model, knows better.
+
+    A shipped config's published model does not count, since training goes on without it if it cannot be had.
+    """
     wrapper, model = config.optim_wrapper, config.model
     rules = (wrapper.get("paramwise_cfg") or {}).get("custom_keys") or {}
     parts = [name for name in model if name.endswith(("neck", "_head")) and model[name]]
     if (
         parts
         and is_pretrained((model.get("backbone") or {}).get("init_cfg"))
-        and not config.get("load_from")
+        and (not config.get("load_from") or name_of(config.load_from))
         and wrapper.get("optimizer", {}).get("type") in ("Adam", "AdamW")
         and not wrapper.get("constructor")
         and all(rule.get("lr_mult", 1) == 1 for rule in rules.values())
     ):
         rules = dict(rules, **{name: dict(lr_mult=NEW_LAYERS) for name in parts})
         wrapper["paramwise_cfg"] = dict(wrapper.get("paramwise_cfg") or {}, custom_keys=rules)
-        changes.append(f"The new layers ({', '.join(parts)}) get {NEW_LAYERS:g} times the backbone's rate.")
+        changes.append(f"The layers on the backbone ({', '.join(parts)}) get {NEW_LAYERS:g} times its rate.")

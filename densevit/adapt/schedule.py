@@ -26,6 +26,7 @@ def adapt_schedule(config: Config, images: int, windows: Windows, wishes: Wishes
         batch = recipe_batch = config.get("auto_scale_lr", {}).get("base_batch_size") or loader.batch_size
         if images < rule.enough:
             batch = min(batch, rule.batches[0 if rule.pixels else bisect((200, 2000), images)])
+    recipe_batch = min(recipe_batch, rule.rate_batch)
     if batch < recipe_batch and "lr" in optimizer:
         power = 1 if optimizer.get("type") == "SGD" else 0.5  # the usual rules for SGD and for Adam
         optimizer["lr"] = float(f"{optimizer['lr'] * (batch / recipe_batch) ** power:.2g}")

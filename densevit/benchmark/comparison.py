@@ -1,22 +1,25 @@
 """Measures configs for `densevit benchmark`, each beside the peer if there is one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from mmengine import Config
 
+from densevit.benchmark.entries import Entry
 from densevit.benchmark.measurement import Figures, measure
 from densevit.benchmark.models import output_error, random_model, share_weights
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
-from densevit.configure.parts import require_parts
+from densevit.configure.parts import require_parts, test_set_of
+from densevit.configure.splits import tested_split
 from densevit.engine.hardware.precision import precision_for
 from densevit.engine.runs import test
 from densevit.errors import UserError
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
 from densevit.tasks.base import Size
+from densevit.trained import ModelFile
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,15 @@ class Job:
         return "training" if self.training else "prediction"
 
 
-def check_comparable(configs: Sequence[Config], peer: Config | None, jobs: Sequence[Job]) -> None:
+def check_comparable(entries: Sequence[Entry], peer: Entry | None, jobs: Sequence[Job]) -> None:
     needed = ["model", *(["optim_wrapper"] if any(job.training for job in jobs) else [])]
-    for config in [*configs, *([peer] if peer else [])]:
-        require_parts(config, *needed)
-    for config in configs:
-        if peer and task_of(config) != task_of(peer):
+    for entry in [*entries, *([peer] if peer else [])]:
+        require_parts(entry.config, *needed)
+    for entry in entries:
+        if peer and task_of(entry.config) != task_of(peer.config):
             raise UserError(
-                f"{config.filename} is for {task_of(config)} and {peer.filename} for {task_of(peer)}. "
-                "Give --against a config for the same task."
+                f"{entry.name} is for {task_of(entry.config)} and {peer.name} for {task_of(peer.config)}. "
+                "Give --against a model for the same task."
             )
 
 
@@ -67,7 +70,10 @@ def compare(config: Config, peer: Config | None, job: Job) -> Figures:
         return result | {"sides": measure(sides, setting)}
 
 
-def score(config: Config, weights: str, device: str, precision: str, folder: Path) -> dict[str, float]:
-    """The headline scores of `densevit test`, in per cent."""
+def score(config: Config, weights: ModelFile, device: str, precision: str, folder: Path) -> Figures:
+    """The headline scores of `densevit test` in per cent, the data that they are for, and any published."""
     config.work_dir = str(folder)
-    return task_of(config).headline(test(config, weights, device, precision))
+    scores = task_of(config).headline(test(config, weights, device, precision))
+    result: Figures = dict(scores=scores, weights=str(weights))
+    result["data"] = f"the {tested_split(config)} split in {test_set_of(config).get('data_root') or '.'}"
+    return result | ({"published": asdict(weights.published)} if weights.published else {})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from densevit.benchmark.measurement import Figures
-from densevit.console import table
+from densevit.console import printable, table
 from densevit.engine.hardware.timing import Timing
 
 
@@ -32,11 +32,12 @@ def conditions(setting: Figures) -> str:
 
 def benchmark_table(results: Sequence[Figures], peer: str | None) -> str:
     """A line for each config and step; the peer's line and the ratios follow it."""
-    scores = list(dict.fromkeys(name for result in results for name in result["scores"]))
+    scored_cells = [_score_cells(result) for result in results]
+    scores = sorted({name for cells in scored_cells for name in cells})
     rows = [["config", "step", *(heading for heading, _ in COLUMNS.values()), *scores]]
     blanks = [""] * len(scores)
-    for result in results:
-        scored = [f"{result['scores'][name]:.1f}" if name in result["scores"] else "" for name in scores]
+    for result, cells in zip(results, scored_cells, strict=True):
+        scored = [cells.get(name, "") for name in scores]
         for name, step in result["steps"].items():
             label = f"{name}, {step['images']}x{step['size'][0]}x{step['size'][1]}, {step['precision']}"
             sides = step["sides"]
@@ -47,7 +48,19 @@ def benchmark_table(results: Sequence[Figures], peer: str | None) -> str:
                 rows.append(
                     ["ours over the peer's", agreement, *_ratios(sides["ours"], sides["peer"]), *blanks]
                 )
-    return table(rows)
+    data = dict.fromkeys(printable(result["data"]) for result in results if result["scores"])
+    return table(rows) + (
+        f"\n\nScores that are not marked as published were measured on {' and '.join(data)}." if data else ""
+    )
+
+
+def _score_cells(result: Figures) -> dict[str, str]:
+    """By heading. A published score's sorts right after the measured one's."""
+    cells = {name: f"{score:.1f}" for name, score in result["scores"].items()}
+    if published := result.get("published"):
+        known = {name: score for name, score in published["scores"].items() if name in cells}
+        cells |= {f"{name} (published, {published['data']})": str(score) for name, score in known.items()}
+    return cells
 
 
 def _cells(side: Figures) -> list[str]:

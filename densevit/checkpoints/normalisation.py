@@ -10,7 +10,8 @@ from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
 from densevit.checkpoints.bands import bands_of
-from densevit.checkpoints.reading import Source
+from densevit.checkpoints.detectron2 import NORMALISATION, is_detectron2
+from densevit.checkpoints.reading import Source, weights_in
 from densevit.checkpoints.statements import meta_of, repository_file, stored_config
 from densevit.console import say
 from densevit.errors import UserError
@@ -63,7 +64,7 @@ def reads_rgb(preprocessor: nn.Module) -> bool:
 
 
 def _stated(checkpoint: Mapping[str, Any], source: Source) -> Normalisation | None:
-    """From our checkpoint, from the config in a host's, or from a Hugging Face repository."""
+    """From our checkpoint, the config in a host's, the file's layout, or a Hugging Face repository."""
     if stated := meta_of(checkpoint).get("normalisation"):
         return stated
     if config := stored_config(checkpoint):
@@ -73,6 +74,8 @@ def _stated(checkpoint: Mapping[str, Any], source: Source) -> Normalisation | No
         is_rgb = options.get("bgr_to_rgb") or options.get("rgb_to_bgr") or options.get("to_rgb")
         is_bgr = bool(config.get("default_scope")) and not is_rgb
         return dict(mean=options["mean"], std=options.get("std"), bgr=is_bgr)
+    if is_detectron2(weights_in(checkpoint)):
+        return NORMALISATION
     found = repository_file(source, "config.json").get("pretrained_cfg")  # timm's
     found = found or repository_file(source, "preprocessor_config.json")
     mean, std = (found.get(key) or found.get(f"image_{key}") for key in ("mean", "std"))

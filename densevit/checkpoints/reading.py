@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -19,17 +19,19 @@ from filelock import FileLock
 from mmengine.logging import HistoryBuffer
 from torch import Tensor
 
-from densevit.errors import UserError
+from densevit.checkpoints.published import address_of, is_published, name_of
+from densevit.checkpoints.repositories import INDEX, folder_weights, hub_file, hub_weights, shards_of
+from densevit.errors import UserError, unknown_name
 from densevit.transfer import Gone, explained, fetched
 
 State = dict[str, Tensor]
 Source = str | os.PathLike[str]
 
-REPOSITORY_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in a folder of transformers or timm
 _ELSEWHERE = (
     "Get the file in another way and give its path (for training, --pretrained PATH), "
     "or train without it: --pretrained distil learns from a teacher, and --pretrained none from scratch."
 )
+_SCHEMES = ("torchvision", "modelzoo", "open-mmlab", "openmmlab", "mmcls")
 _WEB = ("http://", "https://")
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<[!?a-z][ -~]", re.IGNORECASE)
 
@@ -39,26 +41,20 @@ class _NotWeights(UserError):
 
 
 def read_located(source: Source) -> tuple[Path, dict[str, Any]]:
-    """The file for a path, a folder, a URL, `hf:OWNER/NAME` or `torchvision://NAME`, and its content."""
-    name = os.fspath(source)
+    """The file and its content, for a path, a folder, a URL, `hf:`, a host's scheme or a config's name."""
+    name = address_of(source)
     if name.startswith("hf:"):
         return _from_hugging_face(name)
-    if name.startswith("torchvision://"):
-        from torchvision.models import get_model_weights
-
-        # OpenMMLab's configs mean torchvision's first recipe.
-        name = get_model_weights(name.removeprefix("torchvision://"))["IMAGENET1K_V1"].url
-    if name.startswith("open-mmlab://"):
-        from mmengine.runner.checkpoint import get_external_models
-
-        name = get_external_models()[name.removeprefix("open-mmlab://")]
-    if name.startswith(_WEB):
-        return _from_url(name)
-    path = Path(name).expanduser()
-    path = next((path / file for file in REPOSITORY_WEIGHTS if (path / file).is_file()), path)
-    if not path.is_file():
-        raise UserError(f"There is no weights file at {path}. Give a file's path, a URL or hf:OWNER/NAME.")
-    return path, _load(path)
+    scheme, separator, model = name.partition("://")
+    if separator and scheme in _SCHEMES:
+        path, content = _from_place(mirrored(_listed_by_mmengine(scheme, model)))
+        if scheme == "mmcls":  # it stands for the classifier's backbone
+            state = weights_in(content)
+            content = {
+                k.removeprefix("backbone."): state[k] for k in state if k.startswith("backbone.")
+            } or state
+        return path, content
+    return _from_place(mirrored(name) if is_published(name) else name)
 
 
 def read_checkpoint(source: Source) -> dict[str, Any]:
@@ -70,7 +66,8 @@ def mirrored(published: str) -> str:
     """Where to find published weights: DENSEVIT_MIRROR takes the place of a URL's host and folders."""
     mirror = os.environ.get("DENSEVIT_MIRROR")
     if mirror and published.startswith(_WEB):
-        return f"{mirror.rstrip('/')}/{published.rpartition('/')[2]}"
+        file = f"{name_of(published)}.pth" if "?" in published else published.rpartition("/")[2]
+        return f"{mirror.rstrip('/')}/{file}"
     return published
 
 
@@ -84,6 +81,32 @@ def weights_in(checkpoint: Mapping[str, Any]) -> State:
         for key, value in checkpoint.items()
         if isinstance(value, Tensor)
     }
+
+
+def _listed_by_mmengine(scheme: str, model: str) -> str:
+    from mmengine.runner import checkpoint as lists
+
+    if scheme == "mmcls":
+        urls = lists.get_mmcls_models()
+    elif scheme.endswith("mmlab"):
+        urls, model = lists.get_external_models(), lists.get_deprecated_model_names().get(model, model)
+    else:  # a bare name means torchvision's first recipe
+        urls, model = lists.get_torchvision_models(), model.lower().replace("_weights.", ".")
+        model = first if (first := f"{model}.imagenet1k_v1") in urls else model
+    if model not in urls:
+        raise unknown_name(f"{scheme}:// model", model, urls)
+    return urls[model]
+
+
+def _from_place(name: str) -> tuple[Path, dict[str, Any]]:
+    if name.startswith(_WEB):
+        return _from_url(name)
+    path = Path(name).expanduser()
+    path = folder_weights(path) or path
+    if path.is_file():
+        return path, _load_whole(path, path.with_name)
+    nor = ", and no weights are published under that name" if name.isidentifier() else ""
+    raise UserError(f"There is no weights file at {path}{nor}. Give a file's path, a URL or hf:OWNER/NAME.")
 
 
 def _from_url(url: str) -> tuple[Path, dict[str, Any]]:
@@ -106,21 +129,24 @@ def _from_url(url: str) -> tuple[Path, dict[str, Any]]:
 
 
 def _from_hugging_face(name: str) -> tuple[Path, dict[str, Any]]:
-    from huggingface_hub import errors, hf_hub_download
-
     def fetch(**options: Any) -> tuple[Path, dict[str, Any]]:
-        repository = name.removeprefix("hf:")
         with explained(name, _ELSEWHERE):
-            try:
-                path = Path(hf_hub_download(repository, "model.safetensors", **options))
-            except errors.RemoteEntryNotFoundError:
-                path = Path(hf_hub_download(repository, "pytorch_model.bin", **options))
-        return path, _load(path)
+            path = hub_weights(name, **options)
+            return path, _load_whole(path, lambda shard: hub_file(name, shard, **options))
 
     try:
         return fetch()
     except _NotWeights:
         return fetch(force_download=True)
+
+
+def _load_whole(path: Path, find_shard: Callable[[str], Path]) -> dict[str, Any]:
+    if not path.name.endswith(INDEX):
+        return _load(path)
+    shards = [*map(find_shard, shards_of(path))]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise UserError(f"{path} lists the shard {missing[0]}, which is not beside it. Copy all its files.")
+    return {key: value for shard in shards for key, value in _load(shard).items()}
 
 
 def _load(path: Path, name: str | None = None) -> dict[str, Any]:

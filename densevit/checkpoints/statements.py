@@ -3,13 +3,14 @@
 import ast
 import json
 import math
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from densevit.checkpoints.reading import REPOSITORY_WEIGHTS, Source
+from densevit.checkpoints.published import address_of
+from densevit.checkpoints.reading import Source
+from densevit.checkpoints.repositories import WEIGHTS_FILES, hub_file
 
 # A config that names ImageNet-21k's classes and their colours holds a quarter of a million values.
 MOST_CHARACTERS, MOST_VALUES = 4_000_000, 1_000_000
@@ -34,14 +35,12 @@ def stored_config(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def repository_file(source: Source, name: str) -> dict[str, Any]:
     """A JSON file of the Hugging Face repository, or of its copy, that the weights are in. Else empty."""
-    source = os.fspath(source)
+    source = address_of(source)
     with suppress(Exception):  # no such file, or no network; the hub's errors share no base class
         if source.startswith("hf:"):
-            from huggingface_hub import hf_hub_download
-
-            return dict(json.loads(Path(hf_hub_download(source.removeprefix("hf:"), name)).read_bytes()))
+            return dict(json.loads(hub_file(source, name).read_bytes()))
         path = Path(source).expanduser()
-        folder = path.parent if path.name in REPOSITORY_WEIGHTS else path
+        folder = path.parent if path.name in WEIGHTS_FILES else path
         return dict(json.loads((folder / name).read_text(encoding="utf-8-sig")))
     return {}
 

@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     import torch
 
 CONFIG_HELP = "a path, a shipped name such as mpvit_upernet_ade20k, or mmdet::... / mmseg::..."
-WEIGHTS_HELP = "a path, a URL or hf:OWNER/NAME"
-MODEL_HELP = f"a trained model's file, such as best.pth; or, before WEIGHTS, a config: {CONFIG_HELP}"
+WEIGHTS_HELP = "a path, a URL, hf:OWNER/NAME or a published model's name"
+MODEL_HELP = (
+    "a trained model's file, such as best.pth; a published model's name, such as detr_r50_coco; "
+    f"or, before WEIGHTS, a config: {CONFIG_HELP}"
+)
 
 
 class ConfigOptions(Action):

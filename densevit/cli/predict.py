@@ -58,10 +58,12 @@ def run(args: Namespace) -> None:
         raise UserError(f"--min-score is from 0 to 1, not {args.min_score:g}.")
 
     from densevit.configure.loading import is_model_file
+    from densevit.inference.outputs import is_input
 
-    weights, images = (None, args.images) if is_model_file(args.config) else (args.images[0], args.images[1:])
+    first, *rest = args.images
+    weights, images = (None, args.images) if is_model_file(args.config) or is_input(first) else (first, rest)
     if not images:
-        raise UserError(f"{args.config} is a config. Give its weights next, and then the images.")
+        raise UserError(f"{first} is no image, video or folder of them. After weights, give the images.")
     prepare_device(args)
 
     from densevit.engine.session import session

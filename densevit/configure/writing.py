@@ -22,7 +22,15 @@ _ALIASES = {"test_dataloader": "val_dataloader", "test_evaluator": "val_evaluato
 # Variables come first and are referred to by name, so that an edit there reaches every use.
 _OTHER_VARIABLES = "*"
 _ORDER = (
-    *("custom_imports", "default_scope", "load_from", "data_root", "metainfo", _OTHER_VARIABLES),
+    *(
+        "custom_imports",
+        "default_scope",
+        "load_from",
+        "load_from_optional",
+        "data_root",
+        "metainfo",
+        _OTHER_VARIABLES,
+    ),
     *("train_pipeline", "test_pipeline"),
     *("train_dataloader", "val_dataloader", "test_dataloader", "val_evaluator", "test_evaluator"),
     *("model", "train_cfg", "val_cfg", "test_cfg", "optim_wrapper", "param_scheduler", "auto_scale_lr"),

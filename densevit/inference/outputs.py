@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from densevit.checkpoints.repositories import folder_weights
 from densevit.console import say
 from densevit.data.images import IMAGE_SUFFIXES, list_files
 from densevit.errors import UserError
@@ -75,6 +76,12 @@ def images_in(folder: Path) -> list[Path]:
 
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def is_input(source: str) -> bool:
+    """Whether an argument is something to predict, and not weights."""
+    path = Path(source).expanduser()
+    return not folder_weights(path) if path.is_dir() else path.suffix.lower() in _SUFFIXES | VIDEO_SUFFIXES
 
 
 def refuse_empty(sources: Sequence[Path]) -> NoReturn:

@@ -45,8 +45,8 @@ class Predictor:
     """Gives a Segmentation, Detections or TopClasses for an image, as the model's task has it.
 
     Args:
-        config: a model's file, which says all; or, before `weights`, a config: a path, a shipped name,
-            `mmdet::...`, `mmseg::...` or a Config.
+        config: a model's file, which says all, or a published model's name; or, before `weights`, a config:
+            a path, a shipped name, `mmdet::...`, `mmseg::...` or a Config.
         weights: the whole model's: a path, a URL or `hf:OWNER/NAME`. Nothing else is downloaded.
         device: "cpu", "cuda" or "cuda:N"; by default a GPU if there is one.
         precision: "fp32", "bf16" or "fp16".
@@ -84,9 +84,9 @@ class Predictor:
             raise UserError(f"A {given.model.type} predicts no classes. Use `densevit test` for this config.")
         with scope_of(given), warnings.catch_warnings(), self._console():
             warnings.filterwarnings("ignore", module="mm(cv|det|seg)")  # they are about training
-            with building("test pipeline"):
-                self._pipeline = Compose(_without_loading(self.dataset["pipeline"]))
             trained = load_trained(given, file)
+            with building("test pipeline"):
+                self._pipeline = Compose(_without_loading(test_set_of(trained.config)["pipeline"]))
             self.config, self.naming = trained.config, trained.naming
             self.image_kind = ImageKind.of(image_kind_of(trained.config))
             self.precision = precision_for(trained.model, given, precision, self.device, training=False)

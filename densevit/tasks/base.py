@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -55,6 +55,7 @@ class Recipe(NamedTuple):
     window: int | None = None  # in place of the config's crop
     pixels: int | None = None  # in a step; in place of `batches`
     head_start: int = 0
+    rate_batch: float = inf  # the published rate also serves batches down to this size
 
 
 class Extents(NamedTuple):

@@ -14,11 +14,13 @@ from mmengine.model import BaseTTAModel
 from densevit.checkpoints.filling import load_backbone, load_model
 from densevit.checkpoints.format import check_meta, class_names
 from densevit.checkpoints.normalisation import adopt_normalisation
+from densevit.checkpoints.published import Published, address_of, shipped_weights
 from densevit.checkpoints.reading import Source, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of, stored_config
 from densevit.configure.loading import is_model_file, load_config
 from densevit.configure.overrides import set_data_root
 from densevit.configure.parts import image_kind_of, require_parts, test_set_of
+from densevit.configure.weights import published_weights
 from densevit.console import say, warn
 from densevit.errors import UserError
 from densevit.models.build import build_model, building, scope_of
@@ -34,10 +36,12 @@ from densevit.trained.vetting import vetted_config
 
 
 class ModelFile(os.PathLike[str]):
-    """A source of weights that is read once, when it is first needed."""
+    """A source of weights that is read once, when first needed. It is `published` if a name led to it."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = os.fspath(source)
+    def __init__(self, source: Source, published: Published | None = None) -> None:
+        self.source = address_of(source)
+        is_name = self.source != os.fspath(source)
+        self.published = shipped_weights()[os.fspath(source)] if is_name else published
 
     def __fspath__(self) -> str:
         return self.source
@@ -50,7 +54,10 @@ class ModelFile(os.PathLike[str]):
         if is_export(self.source):
             export = ExportedFile(self.source)
             return dict(meta=export.meta, export=export)
-        return read_checkpoint(self.source)
+        checkpoint = read_checkpoint(self.source)
+        if self.published:  # its listing pairs it with today's config; the stored one may predate that
+            checkpoint["meta"] = dict(meta_of(checkpoint), cfg=None)
+        return checkpoint
 
     def config(self, options: Mapping[str, Any] | None, with_data: bool) -> Config:
         """The file's own, with `options`. Unless `with_data`, it has only what prediction needs."""
@@ -94,14 +101,20 @@ def open_model(
     data_root: Source | None = None,
     with_data: bool = False,
 ) -> tuple[Config, ModelFile]:
-    """From the two forms that commands take: a config and its weights, or a model's file alone."""
+    """From the forms that commands take: a config and weights, a model's file, or a model's name."""
     if config is not None and weights is not None:
-        found, file = load_config(config, options), ModelFile(weights)
+        found, file = load_config(config, options), _model_file(weights)
     elif (alone := weights or config) and not isinstance(alone, Config) and is_model_file(alone):
         file = ModelFile(alone)
         found = file.config(options, with_data)
+    elif alone and not isinstance(alone, Config) and (published := published_weights(alone)):
+        found, file = load_config(alone, options), ModelFile(published.source, published)
     else:
-        raise UserError("A config holds no weights. Give a model's file, alone or after the config.")
+        name = f"the config {alone}" if isinstance(alone, str | os.PathLike) else "this config"
+        raise UserError(
+            f"No trained weights are published for {name}, and a config holds no weights. Train it, and give "
+            "the model's file, alone or after the config. The model zoo lists the names that have weights."
+        )
     if data_root:
         set_data_root(found, data_root)
     task_of(found).mend(found)
@@ -111,7 +124,7 @@ def open_model(
 def load_trained(config: Config, weights: Source, backbone_only: bool = False) -> TrainedModel:
     """The model as it was trained, or a `UserError`. With `backbone_only`, the rest stays random."""
     require_parts(config, "model")
-    file = weights if isinstance(weights, ModelFile) else ModelFile(weights)
+    weights = file = _model_file(weights)
     checkpoint = file.checkpoint
     del file.checkpoint  # with an optimiser's state it is three times the model, and callers keep the file
     check_meta(checkpoint, weights)
@@ -129,6 +142,10 @@ def load_trained(config: Config, weights: Source, backbone_only: bool = False) -
     if not backbone_only and not class_names(meta):
         meta = dict(meta, CLASSES=stated_classes(meta, weights, class_count(config, model)))
     return TrainedModel(config, model, meta)
+
+
+def _model_file(weights: Source) -> ModelFile:
+    return weights if isinstance(weights, ModelFile) else ModelFile(weights)
 
 
 def _filled_model(config: Config, weights: Source, checkpoint: dict[str, Any], backbone_only: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine import Config
 
-from densevit.checkpoints.reading import Source
+from densevit.checkpoints.reading import Source, weights_in
 from densevit.checkpoints.statements import repository_file, stored_config
 from densevit.configure.merging import bare
 from densevit.configure.overrides import dicts_in
@@ -18,6 +18,7 @@ from densevit.console import warn
 from densevit.data.image_kind import ImageKind
 from densevit.errors import UserError
 from densevit.tasks import task_of
+from densevit.trained.conventions import follow_conventions
 from densevit.trained.vetting import MODEL, registered, vetted
 
 # Arguments that only training reads, or that the weights' shapes vouch for. The config's values stand.
@@ -46,6 +47,8 @@ def reconcile(config: Config, checkpoint: Mapping[str, Any], source: Source) -> 
         stated = deepcopy(own)
         follow(stated, repository_file(source, "config.json"))
         comparison.compare(own, stated, "model")
+    else:
+        follow_conventions(config, own, weights_in(checkpoint))
     return comparison.overruled, comparison.changed
 
 

@@ -91,6 +91,20 @@ def test_several_configs_with_their_scores(upernet, tmp_path):
     assert Image.open(tmp_path / "benchmark.png").width > 1000
 
 
+def test_a_backbones_name_and_a_models_file(upernet, hub, tmp_path):
+    tiny_runs.train(upernet, tmp_path / "run", train_cfg__max_iters=1)
+    file = tmp_path / "run" / "iter_1.pth"
+    backbone, model = benchmark(tmp_path, "pvtv2_b0", file, "--size", 32, 32)["configs"]
+    counts = [result["steps"]["training"]["sides"]["ours"]["parameters"] for result in (backbone, model)]
+    assert counts == [3_666_760, sum(p.numel() for p in build_model(load_config(upernet)).parameters())]
+    assert not (hub.requests or backbone["scores"] or model["scores"])
+    [scored] = benchmark(tmp_path, file, "--data-root", upernet.with_name("data"), "--only", "prediction")[
+        "configs"
+    ]
+    assert scored["scores"] == {"mIoU": tiny_runs.score(upernet, tmp_path / "test", file)["mIoU"]}
+    assert "published" not in scored
+
+
 def test_a_random_detector_has_detections_to_process(tmp_path):
     config = load_config(tiny_runs.mask_rcnn_config(tmp_path))
     config.model.roi_head.bbox_head.num_classes = config.model.roi_head.mask_head.num_classes = 80
@@ -129,7 +143,7 @@ def test_another_function_is_told_apart(upernet):
     [
         (["--against", "detr_r50_coco"], "same task"),
         (["--weights", "a.pth", "b.pth"], "one file for each"),
-        (["--data-root", "."], "Add --weights"),
+        (["--data-root", "."], "No trained weights are published"),
         (["--against", "mmseg::_base_/models/upernet_r50.py"], "whole config"),
     ],
 )

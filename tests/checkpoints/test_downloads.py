@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,16 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from loopback import serving
+from mmengine.runner.checkpoint import get_mmcls_models
 
 import densevit
 from densevit.checkpoints.reading import read_checkpoint, read_located
+from densevit.checkpoints.statements import repository_file
 from densevit.errors import UserError
 from densevit.transfer import Gone
 
 PAGE = b"\n<!DOCTYPE html><html><title>File deleted</title></html>"
+MAIN = "/owner/name/resolve/main"
 STATE = {"weight": torch.arange(3000.0)}
 FILE = safetensors.torch.save(STATE)
 
@@ -136,23 +140,94 @@ def test_a_good_file_in_the_cache_needs_no_host(server, url, folder):
     assert server.requests == []
 
 
-def test_a_bad_file_in_the_hubs_cache_is_replaced(tmp_path, monkeypatch):
-    def download(repository, name, force_download=False):
-        (tmp_path / name).write_bytes(FILE if force_download else FILE[:500])
-        return tmp_path / name
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+def test_a_bad_file_in_the_hubs_cache_is_replaced(hub):
+    hub.files[f"{MAIN}/model.safetensors"] = FILE
+    read_located("hf:owner/name")[0].write_bytes(FILE[:500])
     assert_reads("hf:owner/name")
 
 
-@pytest.mark.parametrize(("status", "gone"), [(404, True), (403, True), (503, False)])
-def test_a_repository_may_be_gone_too(server, tmp_path, monkeypatch, status, gone):
-    template = f"{server.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    server.files["/owner/name/resolve/main/model.safetensors"] = status
+@pytest.mark.parametrize(("status", "gone"), [(None, True), (404, True), (403, True), (503, False)])
+def test_a_repository_may_be_gone_too(hub, status, gone):
+    hub.files |= {f"{MAIN}/model.safetensors": status} if status else {}
     assert isinstance(fault_of("hf:owner/name"), Gone) == gone
+
+
+def sharded(name):
+    state = STATE | {"bias": torch.ones(2)}
+    index = dict(weight_map={key: f"{key}-{name}" for key in state})
+    save = pickled if name.endswith(".bin") else safetensors.torch.save
+    files = {f"{key}-{name}": save({key: value}) for key, value in state.items()}
+    return state, files | {f"{name}.index.json": json.dumps(index).encode()}
+
+
+@pytest.mark.parametrize(
+    ("state", "files"),
+    [
+        (STATE, {"model.safetensors": FILE}),
+        (STATE, {"pytorch_model.bin": pickled(STATE)}),
+        sharded("model.safetensors"),
+        sharded("pytorch_model.bin"),
+    ],
+)
+def test_a_repository_is_read_from_the_hub_its_cache_and_a_folder(hub, monkeypatch, state, files):
+    hub.files |= {f"{MAIN}/{name}": content for name, content in files.items()}
+    folder = read_located("hf:owner/name")[0].parent
+    hub.files = dict.fromkeys(hub.files, 503) | {f"{MAIN}/model.safetensors": 503}
+    assert_reads("hf:owner/name", state)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_reads("hf:owner/name", state)
+    assert_reads(folder, state)
+
+
+def test_a_revision_has_its_own_weights_and_statements(hub):
+    for revision, sign in (("main", 1), ("v1.0", -1)):
+        folder = f"/owner/name/resolve/{revision}"
+        hub.files[f"{folder}/model.safetensors"] = safetensors.torch.save({"weight": sign * STATE["weight"]})
+        hub.files[f"{folder}/config.json"] = json.dumps(dict(sign=sign)).encode()
+    assert_reads("hf:owner/name")
+    assert_reads("hf:owner/name@v1.0", {"weight": -STATE["weight"]})
+    assert repository_file("hf:owner/name@v1.0", "config.json") == dict(sign=-1)
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        ('{"weight_map": {"weight": "part.bin"}}', "the shard part.bin"),
+        ('{"weight_map": {"weight": "other/part.bin"}}', "does not list shards beside it"),
+        ('{"weight_map": []}', "does not list shards"),
+        ("{", "does not list shards"),
+    ],
+)
+def test_a_faulty_index_is_named(tmp_path, index, words):
+    (tmp_path / "pytorch_model.bin.index.json").write_text(index)
+    with pytest.raises(UserError, match=words):
+        read_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("torchvision://resnet50", "resnet50-0676ba61.pth"),
+        ("torchvision://resnet50.imagenet1k_v2", "resnet50-11ad3fa6.pth"),
+        ("torchvision://ResNet50_Weights.DEFAULT", "resnet50-11ad3fa6.pth"),
+        ("torchvision://swin_t", "swin_t-704ceda3.pth"),
+        ("open-mmlab://resnet50_v1c", "resnet50_v1c-2cccc1ad.pth"),
+        ("open-mmlab://resnet50_caffe", "resnet50_caffe-788b5fa3.pth"),
+    ],
+)
+def test_the_hosts_schemes_resolve(server, source, file):
+    server.files[f"/{file}"] = FILE
+    assert_reads(source)
+    with pytest.raises(UserError, match=r"Unknown .*:// model"):
+        read_checkpoint(f"{source}x")
+
+
+def test_mmcls_stands_for_a_classifiers_backbone(server):
+    state = {"backbone.weight": STATE["weight"], "head.weight": torch.ones(1)}
+    server.files[f"/{get_mmcls_models()['mobilenet_v2'].rpartition('/')[2]}"] = pickled(
+        dict(state_dict=state)
+    )
+    assert_reads("mmcls://mobilenet_v2")
 
 
 def test_readers_at_the_same_time_share_one_transfer(server, url, folder):

@@ -41,3 +41,21 @@ def test_mpvits_rate_warms_up_from_a_hundredth():
         for scheduler in schedulers:
             scheduler.step()
     assert rates[::500] == pytest.approx([1e-6, 5.05e-5, 1e-4], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "drop_path", "batch"),
+    [
+        ("swin_maskrcnn_coco", 0.1, 16),
+        ("swin_tiny_maskrcnn_3x_coco", 0.2, 16),
+        ("swin_small_maskrcnn_3x_coco", 0.2, 16),
+        ("pcpvt_base_upernet_ade20k", 0.2, 16),
+        ("pcpvt_large_upernet_ade20k", 0.2, 16),
+        ("detr_r50_coco", None, 64),
+        ("dino_r50_coco", None, 16),
+    ],
+)
+def test_drop_path_and_batch_are_the_authors(name, drop_path, batch):
+    config = load_config(name)
+    assert config.model.backbone.get("drop_path_rate") == drop_path
+    assert config.auto_scale_lr.base_batch_size == batch

@@ -2,7 +2,7 @@
 _base_ = "detector_inputs.py"
 
 model = dict(
-    type="RetinaNet",
+    type="densevit.RetinaNet",
     backbone=dict(
         type="densevit.MPViT",
         arch="small",

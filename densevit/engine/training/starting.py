@@ -21,6 +21,7 @@ from densevit.checkpoints.filling import (
 )
 from densevit.checkpoints.format import first_difference
 from densevit.checkpoints.normalisation import adopt_normalisation, set_normalisation
+from densevit.checkpoints.published import is_published
 from densevit.checkpoints.reading import State, mirrored, read_checkpoint, weights_in
 from densevit.checkpoints.statements import meta_of
 from densevit.configure.overrides import datasets_in, is_pretrained
@@ -32,7 +33,7 @@ from densevit.errors import UserError
 from densevit.models.backbones.base import Backbone
 from densevit.models.build import scope_of
 from densevit.trained.naming import metainfo_of, stated_classes
-from densevit.transfer import Gone
+from densevit.transfer import DownloadError, Gone
 
 
 def start(model: Any, config: Config, resumed: Resumption | None) -> Origin:
@@ -54,6 +55,8 @@ def _fill(model: Any, config: Config, resumed: Resumption | None) -> Origin:
     source = config.get("load_from")
     if source and settings.when == "always":
         raise UserError(f"The config has both load_from={source} and distil.when='always'. Remove one.")
+    if source and config.get("load_from_optional") and _cannot_be_had(model, source):
+        source = None
     if settings.when == "always" or (settings.when == "gone" and not source and _published_is_gone(model)):
         _randomise(model)
         return Teaching(model, config, settings)
@@ -105,6 +108,20 @@ def _randomise(model: Any) -> None:
     for part in _pretrained_parts(model):
         part.init_cfg = None  # so that nothing is downloaded
     model.init_weights()
+
+
+def _cannot_be_had(model: Any, source: str) -> bool:
+    """Whether to do without the published model that `init` chose. `--pretrained` leaves no other start."""
+    if not (is_published(str(source)) and _pretrained_parts(model)):
+        return False
+    cause = None
+    try:
+        read_checkpoint(source)
+    except DownloadError as error:
+        cause = error.cause
+    if cause := next(filter(None, all_gather_object(cause)), None):
+        warn(f"{cause} Only the backbone starts trained. If you have a copy, give it with --pretrained PATH.")
+    return bool(cause)
 
 
 def _published_is_gone(model: Any) -> bool:

@@ -10,12 +10,12 @@ from torch import Tensor
 LARGEST_LOG_RATIO = math.log(1000 / 16)
 
 
-def is_delta_coder(coder: Any) -> bool:
-    """Whether `encode` and `decode` stand for this coder."""
+def is_delta_coder(coder: Any, clips: bool = True) -> bool:
+    """Whether `encode` and `decode` stand for this coder, the latter with limits if it `clips`."""
     if type(coder) is not DeltaXYWHBBoxCoder or coder.use_box_type or coder.add_ctr_clamp:
         return False
     x, y, width, height = coder.stds
-    return coder.clip_border and not any(coder.means) and x == y and width == height
+    return coder.clip_border == clips and not any(coder.means) and x == y and width == height
 
 
 def encode(coder: DeltaXYWHBBoxCoder, priors: Tensor, boxes: Tensor) -> Tensor:
@@ -25,12 +25,17 @@ def encode(coder: DeltaXYWHBBoxCoder, priors: Tensor, boxes: Tensor) -> Tensor:
     return torch.cat([shifts / coder.stds[0], ratios / coder.stds[2]], dim=-1)
 
 
-def decode(coder: DeltaXYWHBBoxCoder, priors: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
-    """The boxes that deltas describe, clipped to `limits` (width, height, width, height)."""
+def decode(coder: DeltaXYWHBBoxCoder, priors: Tensor, deltas: Tensor, limits: Tensor | None) -> Tensor:
+    """The boxes that deltas describe, clipped to any `limits` (width, height, width, height)."""
     centres, sizes = _centres_and_sizes(priors)
     centres = centres + sizes * (deltas[..., :2] * coder.stds[0])
     halves = sizes * (deltas[..., 2:] * coder.stds[2]).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp() / 2
-    return torch.minimum(torch.cat([centres - halves, centres + halves], dim=-1).relu(), limits)
+    boxes = torch.cat([centres - halves, centres + halves], dim=-1)
+    return boxes if limits is None else clip(boxes, limits)
+
+
+def clip(boxes: Tensor, limits: Tensor) -> Tensor:
+    return torch.minimum(boxes.relu(), limits)
 
 
 def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densevit.errors import UserError
-from densevit.models.detection.box_coding import decode, is_delta_coder
+from densevit.models.detection.box_coding import clip, decode, is_delta_coder
 from densevit.models.detection.sampling import gather_boxes
 from densevit.models.detection.suppression import is_greedy_nms
 from densevit.ops.overlaps import nms_mask
@@ -32,11 +32,12 @@ class Candidates(NamedTuple):
         scores, chosen = _top(self.scores, count)
         return Candidates(gather_boxes(self.boxes, chosen), scores, self.labels.gather(1, chosen))
 
-    def suppressed(self, cfg: Any) -> "Candidates":
+    def larger_than(self, side: float) -> Tensor:
         sizes = self.boxes[..., 2:] - self.boxes[..., :2]
-        valid = (self.scores > EMPTY) & (
-            torch.minimum(sizes[..., 0], sizes[..., 1]) > cfg.get("min_bbox_size", -1)
-        )
+        return torch.minimum(sizes[..., 0], sizes[..., 1]) > side
+
+    def suppressed(self, cfg: Any) -> "Candidates":
+        valid = (self.scores > EMPTY) & self.larger_than(cfg.get("min_bbox_size", -1))
         kept = nms_mask(self.boxes, torch.where(valid, self.labels, -1), cfg["nms"]["iou_threshold"])
         return self._replace(scores=torch.where(kept, self.scores, EMPTY))
 
@@ -66,8 +67,13 @@ def proposals(head: Any, maps: Sequence[Tensor], limits: Tensor, cfg: Any) -> Ca
 
 def dense_detections(head: Any, maps: Sequence[Tensor], limits: Tensor, cfg: Any) -> Candidates:
     """A RetinaNet's."""
-    found = _joined(_by_level(head, maps, limits, cfg)).best(MOST_CANDIDATES)
+    clips_last = cfg.get("clip_after_nms")
+    found = _joined(_by_level(head, maps, None if clips_last else limits, cfg)).best(MOST_CANDIDATES)
     found = found.suppressed(cfg).best(cfg["max_per_img"])
+    if clips_last:
+        found = found._replace(boxes=clip(found.boxes, limits))
+        found = found._replace(scores=torch.where(found.larger_than(0), found.scores, EMPTY))
+        found = found.best(cfg["max_per_img"])
     return found._replace(scores=found.scores.sigmoid())
 
 
@@ -92,11 +98,12 @@ def pooled(extractor: Any, maps: Sequence[Tensor], boxes: Tensor) -> Tensor:
     return extractor(maps[: extractor.num_inputs], torch.cat([images, boxes], dim=2).flatten(0, 1))
 
 
-def _by_level(head: Any, maps: Sequence[Tensor], limits: Tensor, cfg: Any) -> list[Candidates]:
+def _by_level(head: Any, maps: Sequence[Tensor], limits: Tensor | None, cfg: Any) -> list[Candidates]:
     """Each level's `nms_pre` best pairs of an anchor and a class, with their logits."""
     generator, count, classes = head.prior_generator, cfg.get("nms_pre", -1), head.cls_out_channels
-    standard = type(generator) is AnchorGenerator and head.use_sigmoid_cls and is_delta_coder(head.bbox_coder)
-    _require(standard and is_greedy_nms(cfg) and count > 0)
+    standard = type(generator) is AnchorGenerator and head.use_sigmoid_cls
+    _require(standard and is_delta_coder(head.bbox_coder, limits is not None))
+    _require(is_greedy_nms(cfg) and count > 0)
     levels = []
     for logits, deltas, bases, stride in zip(
         *head(maps), generator.base_anchors, generator.strides, strict=True

@@ -3,6 +3,7 @@
 from mmdet.models import detectors
 from torch import Tensor
 
+from densevit.checkpoints.detectron2 import convert_detectron2
 from densevit.errors import UserError
 from densevit.models.detection import graphs
 from densevit.models.detection.mask_head import FCNMaskHead
@@ -16,6 +17,7 @@ class MaskRCNN(detectors.MaskRCNN):
     """mmdet deep-copies the data samples to clear their labels, which `densevit.RPNHead` does not need."""
 
     compiled_methods = ("pyramid",)
+    convert_weights = staticmethod(convert_detectron2)
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         return self.pyramid(self.backbone(batch_inputs))

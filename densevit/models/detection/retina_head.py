@@ -1,4 +1,4 @@
-"""mmdet's RetinaNet head, with detectron2's loss divisor."""
+"""mmdet's RetinaNet head, with detectron2's loss divisor and order of clipping."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from mmdet.utils import reduce_mean
 from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
+from torchvision.ops import clip_boxes_to_image
 
 from densevit.models.detection.sampling import IGNORED, is_max_iou, match, pad_boxes
 from densevit.registry import MODELS
@@ -34,6 +35,7 @@ class RetinaHead(dense_heads.RetinaHead):
     """Divides the losses by a moving average of the number of positive anchors, which starts at 100.
 
     The number is averaged over processes, so that one checkpoint resumes all of them exactly.
+    With `test_cfg.clip_after_nms` and a coder that does not clip, boxes are suppressed at their whole size.
     """
 
     assigner: Any
@@ -53,6 +55,21 @@ class RetinaHead(dense_heads.RetinaHead):
         logits, deltas = super().forward_single(x)
         # mmdet builds anchors in the type of the scores, and half precision cannot hold pixel positions.
         return logits.float(), deltas.float()
+
+    def _bbox_post_process(
+        self,
+        results: InstanceData,
+        cfg: Any,
+        rescale: bool = False,
+        with_nms: bool = True,
+        img_meta: Any = None,
+    ) -> InstanceData:
+        results = super()._bbox_post_process(results, cfg, rescale, with_nms, img_meta)
+        if not cfg.get("clip_after_nms"):
+            return results
+        height, width = img_meta["ori_shape" if rescale else "img_shape"][:2]
+        results.bboxes = boxes = clip_boxes_to_image(results.bboxes, (height, width))
+        return results[(boxes[:, 2:] > boxes[:, :2]).all(1)]
 
     def get_targets(self, *args: Any, **kwargs: Any) -> tuple:
         labels, label_weights, targets, target_weights, _, *rest = super().get_targets(*args, **kwargs)

@@ -1,14 +1,19 @@
-"""mmdet's RetinaNet, with a graph to export."""
+"""mmdet's RetinaNet, with a graph to export and a converter for detectron2's weights."""
 
 from mmdet.models import detectors
 from torch import Tensor
 
+from densevit.checkpoints.detectron2 import convert_detectron2
+from densevit.checkpoints.reading import State
 from densevit.models.detection import graphs
 from densevit.registry import MODELS
 
 
 @MODELS.register_module()
 class RetinaNet(detectors.RetinaNet):
+    def convert_weights(self, state: State) -> State:
+        return convert_detectron2(state, getattr(self.bbox_head.prior_generator, "scale_major", True))
+
     def exported(self, images: Tensor) -> dict[str, Tensor]:
         images, limits = graphs.padded(images, self.data_preprocessor)
         maps = self.extract_feat(images)

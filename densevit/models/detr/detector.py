@@ -1,7 +1,7 @@
 """DETR (Carion et al., 2020) as an mmdet detector."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from mmdet.registry import MODELS as HOST_MODELS
 from mmdet.structures import DetDataSample
@@ -36,6 +36,7 @@ class DETR(QueryDetector):
 
     masks_padding = True
     reads_last_map = True  # and sizes itself for it
+    recipe: ClassVar = dict(rate_batch=16)  # as in the authors' command for one machine
 
     def __init__(
         self,

@@ -114,7 +114,7 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
     model, backbone = config.model, config.model.get("backbone", {})
     kind = model_class(config, model)
     published = kind.published(model) if hasattr(kind, "published") else None
-    if config.get("load_from"):
+    if config.get("load_from") not in (None, published):
         return
     if published and images < 100_000:
         set_pretrained(config, published)
