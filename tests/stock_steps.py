@@ -30,6 +30,7 @@ from mmengine.structures import InstanceData, PixelData
 from densevit.adapt import backbone_swap
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
+from densevit.engine.hardware.device import to_device
 from densevit.models.build import build_model, scope_of
 
 MMDET = Path(find_spec("mmdet").origin).parent / ".mim"
@@ -125,8 +126,11 @@ def take_step(config):
     assert config.get("optim_wrapper"), "it has no optimiser"
     torch.manual_seed(0)
     model = quickly_built(config).train()
-    trained = [parameter.detach().view(-1) for parameter in model.parameters() if parameter.requires_grad]
-    before = torch.cat([parameter[:64] for parameter in trained])
+    if "densevit." in str(config.model):  # as `densevit train` lays it out
+        to_device(model, torch.device("cpu"))
+    trained = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
+    trained = [parameter.as_strided([min(parameter.numel(), 64)], [1]) for parameter in trained]
+    before = torch.cat(trained)
     with scope_of(config):
         wrapper = build_optim_wrapper(model, config.optim_wrapper)
         # An hourglass would normalise maps of one pixel, and its gradients would overflow.
@@ -138,7 +142,7 @@ def take_step(config):
                 if side == SIDES[-1]:
                     raise
     assert losses["loss"].isfinite(), "its loss is not finite"
-    after = torch.cat([parameter[:64] for parameter in trained])
+    after = torch.cat(trained)
     assert after.isfinite().all() and not torch.equal(before, after), (
         "its weights did not move, or are not finite"
     )

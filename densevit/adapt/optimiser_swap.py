@@ -28,7 +28,8 @@ def _use_adamw(config: Config) -> list[str]:
     old = wrapper.optimizer
     by_layer = " with rates by layer" if wrapper.pop("constructor", None) else ""
     wrapper.optimizer = dict(type="AdamW", lr=rate, weight_decay=decay)
-    wrapper.paramwise_cfg = dict(norm_decay_mult=0.0)
+    shares_weights = (wrapper.get("paramwise_cfg") or {}).get("bypass_duplicate")
+    wrapper.paramwise_cfg = dict(norm_decay_mult=0.0, **{"bypass_duplicate": True} if shares_weights else {})
     changes = [
         f"Optimiser: {old.type} at lr {old.lr:g}{by_layer} -> AdamW at lr {rate:g} with weight decay "
         f"{decay:g}, none of it on norms. The old settings were made for the old backbone."

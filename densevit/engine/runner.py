@@ -27,7 +27,7 @@ from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
 from densevit.layers.sync_batch_norm import synchronise
-from densevit.models.build import building
+from densevit.models.build import building, for_one_process
 from densevit.tasks import task_of
 
 # The loops do the work of these default hooks, and read their settings.
@@ -80,7 +80,7 @@ class Runner(mmengine.runner.Runner):
 
     def build_model(self, model: dict[str, Any]) -> nn.Module:
         with building("model"):
-            return super().build_model(model)
+            return super().build_model(model if self.distributed else for_one_process(model))
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         """Places the model. SyncBN is ours on several processes, and plain BatchNorm on one."""

@@ -35,10 +35,22 @@ def model_class(config: Config, options: Mapping[str, Any]) -> Any:
         return registry.get(kind) if isinstance(kind := options.get("type"), str) else kind
 
 
+def for_one_process(options: Any) -> Any:
+    """A model's options with torch's SyncBN for mmcv's, which cannot be built without a process group."""
+    if isinstance(options, list | tuple):
+        return type(options)(map(for_one_process, options))
+    if not isinstance(options, dict):
+        return options
+    if options.get("type") == "MMSyncBN":
+        kept = {key: value for key, value in options.items() if key not in ("group", "stats_mode")}
+        return type(options)(kept, type="SyncBN")
+    return type(options)({key: for_one_process(value) for key, value in options.items()})
+
+
 def build_model(config: Config) -> BaseModel:
     """The model for one process, on the CPU. No weights are loaded or downloaded."""
     model = deepcopy(config.model)  # the hosts write into the dicts that they are given
     if "data_preprocessor" in config:
         model.setdefault("data_preprocessor", config.data_preprocessor)
     with scope_of(config):
-        return revert_sync_batchnorm(MODELS.build(model))
+        return revert_sync_batchnorm(MODELS.build(for_one_process(model)))

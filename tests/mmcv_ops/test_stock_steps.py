@@ -63,6 +63,22 @@ def test_a_user_of_each_operation_trains_and_predicts(name, caller, trains, pred
     assert len(found) and found.bboxes.isfinite().all() and found.scores.isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "strong_baselines/mask-rcnn_r50_fpn_rpn-2conv_4conv1fc_syncbn-all_lsj-100e_coco.py",  # MMSyncBN
+        "gn+ws/faster-rcnn_r50_fpn_gn-ws-all_1x_coco.py",  # it views its weights as NCHW
+        "efficientnet/retinanet_effb3_fpn_8xb4-crop896-1x_coco.py",  # its head shares weights between levels
+    ],
+    ids=lambda name: name.split("/")[0],
+)
+def test_unusual_configs_take_a_step(name):
+    config = load_config(f"mmdet::{name}")
+    swap_backbone(config, BACKBONE)
+    shrink(config)
+    assert type(take_step(config).backbone).__module__.startswith("densevit")
+
+
 @pytest.mark.slow
 def test_nine_in_ten_stock_configs_take_a_step(tmp_path):
     """The counts in docs/mmcv.md come from this test: run it with -s."""

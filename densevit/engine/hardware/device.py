@@ -11,6 +11,8 @@ from densevit.errors import UserError, unknown_name
 from densevit.mmcv_ops import is_compiled
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Others, such as mmcv's standardised and masked convolutions, may view their weights as NCHW.
+PLAIN_CONVOLUTIONS = ("torch.", "densevit.", "mmcv.cnn.bricks.wrappers")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -63,7 +65,8 @@ def to_device(model: Model, device: torch.device) -> Model:
     model.to(device)
     if not _needs_nchw(model):
         for module in model.modules():
-            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            is_plain = type(module).__module__.startswith(PLAIN_CONVOLUTIONS)
+            if is_plain and isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return model
 
