@@ -13,7 +13,7 @@ from densevit.configure.loading import load_config
 from densevit.configure.overrides import dicts_in
 from densevit.models.build import scope_of
 
-# A config, mmcv's module that calls the extension for it, and the functions called in training and prediction.
+# A config, the module of mmcv that calls the extension, and its calls in training and in prediction.
 USERS = [
     (
         "reppoints/reppoints-moment_r50_fpn_1x_coco.py",
