@@ -34,7 +34,7 @@ train_pipeline = [
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
-    dict(type="densevit.LoadImage"),
+    dict(type="LoadImageFromFile", _scope_="densevit"),
     dict(type="Resize", scale=(96, 96), keep_ratio=True),
     dict(type="densevit.LoadMask"),
     dict(type="PackSegInputs"),

@@ -29,7 +29,7 @@ train_pipeline = [
     dict(type="PackDetInputs"),
 ]
 test_pipeline = [
-    dict(type="densevit.LoadImage"),
+    dict(type="LoadImageFromFile", _scope_="densevit"),
     dict(type="Resize", scale=(864, 512), keep_ratio=True),
     dict(
         type="PackDetInputs",

@@ -4,6 +4,7 @@ Importing the package loads neither torch nor a task library. It only arranges f
 operations to be supplied where they are absent.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ _LAZY = {
 }
 
 mmcv_ops.install()
+if "mmengine.runner" in sys.modules:  # as in the hosts' tools; otherwise our first model does this
+    import_module("densevit.checkpoints.scheme")
 
 
 def __getattr__(name: str) -> Any:

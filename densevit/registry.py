@@ -56,6 +56,7 @@ DATASETS = LazyRegistry(root.DATASETS, "data")
 TRANSFORMS = LazyRegistry(root.TRANSFORMS, "data", "data.augmentation")
 DATA_SAMPLERS = LazyRegistry(root.DATA_SAMPLERS, "data")
 HOOKS = LazyRegistry(root.HOOKS, "engine")
+OPTIM_WRAPPER_CONSTRUCTORS = LazyRegistry(root.OPTIM_WRAPPER_CONSTRUCTORS, "engine")
 
 # Their components are also attributes of the package, such as densevit.MPViT.
 PUBLIC = (MODELS, TASK_UTILS, METRICS)

@@ -23,6 +23,7 @@ from densevit.benchmark.speed.catalogue import select
 from densevit.cli import build_parser
 from densevit.configure import loading
 from densevit.configure.loading import find_config, is_model_file, load_config
+from densevit.configure.writing import config_text
 from densevit.models.backbones import catalogue
 from densevit.registry import MODELS
 
@@ -122,6 +123,14 @@ class StandIns:
 
     def training(self):
         self.configs["mpvit_upernet_ade20k"] = segmentation_config(self.folder)
+
+    def openmmlab(self):
+        config = load_config(segmentation_config(self.folder))
+        weights = torch.load(save_untrained(config, self.weights))
+        torch.save(dict(weights, meta=dict(cfg=config_text(config))), "best.pth")
+        photo().save("photo.jpg")
+        self.patch.setattr(DefaultScope, "_instance_dict", DefaultScope._instance_dict.copy())
+        return "swin_upernet_ade20k"
 
     def python(self):
         self.training()

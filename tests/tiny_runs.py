@@ -77,7 +77,7 @@ def _detection(config, folder, masks):
         dataset = config[f"{split}_dataloader"].dataset
         dataset.metainfo = dict(classes=["cat", "dog"])
         dataset.pipeline = [
-            dict(type="densevit.LoadImage"),
+            dataset.pipeline[0],
             *[dict(type="LoadAnnotations", with_mask=masks)] * (split == "train"),
             dict(type="Resize", scale=(80, 64), keep_ratio=True),
             *[dict(type="RandomFlip", prob=0.5)] * (split == "train"),

@@ -1,7 +1,8 @@
 # Logging, checkpoints and processes. The data set's config sets default_scope.
 custom_imports = dict(imports=["densevit"], allow_failed_imports=False)
 
-# Intervals count optimiser steps, which suits iteration-based and epoch-based schedules alike.
+# Iterations and intervals count optimiser steps, however many passes each of those takes.
+schedule_unit = "step"
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
     checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=4000, max_keep_ckpts=3),

@@ -13,11 +13,12 @@ from densevit.data.sources.likeness import as_thumbnails, find_copies
 
 def may_leave_out(config: Config, name: str, dataset: Any) -> bool:
     """Published splits stand. A metric with its own `ann_file` would count the images as missed."""
+    metrics = dicts_in(config.get(f"{name}_evaluator"))
     return (
         name != "train"
         and isinstance(dataset, CheckedDataset)
         and not (dataset.source or dataset.is_benchmark)
-        and not any(part.get("ann_file") for part in dicts_in(config.get(f"{name}_evaluator")))
+        and not any(part.get("ann_file") or part.get("format_only") for part in metrics)
         and not any(part.get("indices") for part in dicts_in(config.get("train_dataloader")))
     )
 

@@ -18,7 +18,7 @@ from densevit.adapt.schedule import adapt_schedule
 from densevit.adapt.stock_weights import stock_weights
 from densevit.adapt.wishes import Wishes, recipe_of
 from densevit.configure.overrides import SPLITS, dicts_in, split_datasets
-from densevit.configure.parts import class_counts, import_densevit
+from densevit.configure.parts import admit_inferencers, class_counts, import_densevit
 from densevit.data.checked import SKIPPABLE
 from densevit.data.discovery.meanings import sided_names
 from densevit.data.discovery.proposal import Stated
@@ -78,6 +78,7 @@ def adapt_to_data(
         raise_new_rates(config, changes)
         weigh_classes(config, splits[0], changes)
     adapt_schedule(config, images, windows, wishes, changes)
+    admit_inferencers(config)
     return changes
 
 

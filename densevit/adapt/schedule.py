@@ -56,6 +56,7 @@ def set_length(config: Config, steps: int, interval: int) -> None:
     """Warm-up and linear decay over `steps`, with validation and a checkpoint every `interval`."""
     warm_up = min(steps // 20, 1500)
     config.train_cfg = dict(type="IterBasedTrainLoop", max_iters=steps, val_interval=interval)
+    config.schedule_unit = "step"
     rise = dict(type="LinearLR", start_factor=0.001, by_epoch=False, begin=0, end=warm_up)
     fall = dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False, begin=warm_up, end=steps)
     config.param_scheduler = [rise, fall] if warm_up > 1 else [dict(fall, begin=0)]

@@ -18,6 +18,7 @@ TOP_LEVEL = (
     *("env_cfg", "launcher", "experiment_name", "log_level", "log_processor", "visualizer", "work_dir"),
     *("find_unused_parameters", "model_wrapper_cfg", "sync_bn", "distil", "time_limit", "head_start"),
     *("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type", "load_from_optional"),
+    "schedule_unit",
 )
 
 _LOADER = """dataset sampler batch_sampler batch_size num_workers persistent_workers pin_memory drop_last

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,9 @@ from mmengine import Config
 
 from densevit.configure.overrides import datasets_in, dicts_in, split_datasets
 from densevit.errors import UserError
+
+_INFERENCERS_LOADER = dict(type="LoadImageFromFile", _scope_="densevit")  # which is densevit.LoadImage
+_VISUALISERS = dict(mmdet="DetLocalVisualizer", mmseg="SegLocalVisualizer")
 
 
 def as_list(parts: Any) -> list[Any]:
@@ -72,7 +76,21 @@ def steps_for_testing(config: Config) -> list[dict[str, Any]]:
 
 def image_loaders(config: Any) -> list[dict[str, Any]]:
     """Each `densevit.LoadImage` step, anywhere in a config."""
-    return [part for part in dicts_in(list(config.values())) if part.get("type") == "densevit.LoadImage"]
+    return list(filter(_is_our_loader, dicts_in(list(config.values()))))
+
+
+def _is_our_loader(step: dict[str, Any]) -> bool:
+    is_respelt = all(step.get(key) == value for key, value in _INFERENCERS_LOADER.items())
+    return is_respelt or step.get("type") == "densevit.LoadImage"
+
+
+def admit_inferencers(config: Config) -> None:
+    """Gives a config what DetInferencer and MMSegInferencer look for: a loader's name and a visualiser."""
+    if kind := _VISUALISERS.get(config.get("default_scope")):
+        config.setdefault("visualizer", dict(type=kind, vis_backends=[dict(type="LocalVisBackend")]))
+        for step in image_loaders({key: config.get(key) for key in ("val_dataloader", "test_dataloader")}):
+            step.update(_INFERENCERS_LOADER)
+        config.test_pipeline = deepcopy(test_set_of(config)["pipeline"])  # mmseg's inference_model reads this
 
 
 def image_kind_of(config: Config | dict[str, Any]) -> dict[str, Any] | None:
@@ -83,7 +101,7 @@ def image_kind_of(config: Config | dict[str, Any]) -> dict[str, Any] | None:
 def replace_steps(config: Config | dict[str, Any], **types: str) -> None:
     """Puts our step, which takes no options, in place of each of the hosts' in every pipeline."""
     for step in dicts_in(list(config.values())):
-        if isinstance(step.get("type"), str) and (ours := types.get(step["type"].rpartition(".")[2])):
+        if not _is_our_loader(step) and (ours := types.get(type_name(step))):
             step.clear()
             step["type"] = ours
 

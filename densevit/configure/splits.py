@@ -2,12 +2,13 @@
 
 import os
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 
 from densevit.configure.overrides import SPLITS, datasets_in, dicts_in, split_datasets
-from densevit.configure.parts import require_parts
+from densevit.configure.parts import as_list, require_parts
 from densevit.errors import UserError, unknown_name
 
 _PLACE = ("data_root", "ann_file", "data_prefix", "source", "split", "holdout")
@@ -48,6 +49,20 @@ def choose_split(config: Config, split: str) -> None:
                 )
             metric["ann_file"] = os.path.join(sets[0].get("data_root") or "", sets[0]["ann_file"])
     config.test_dataloader, config.test_evaluator = loader, evaluator
+
+
+def drop_unread_masks(config: Config) -> None:
+    """Where the metrics only write predictions, a folder of images needs no masks."""
+    if all(metric.get("format_only") for metric in as_list(config.test_evaluator)):
+        for dataset in datasets_in(config.test_dataloader):
+            folders = dataset.get("data_prefix") or {}
+            if dataset.get("type") == "densevit.SegDataset" and "seg_map_path" in folders:
+                root, masks = dataset.get("data_root") or "", folders["seg_map_path"]
+                is_inside = masks and Path(root, masks).is_relative_to(
+                    Path(root, folders.get("img_path", ""))
+                )
+                if not (is_inside and Path(root, masks).exists()):  # such masks would be taken for images
+                    del folders["seg_map_path"]
 
 
 def _place(config: Config, split: str) -> list[dict[str, Any]]:

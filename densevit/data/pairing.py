@@ -26,6 +26,14 @@ def files_below(folder: str) -> dict[str, str]:
     return {normal(path[len(folder) + 1 :]): path for path in map(str, list_images(folder))}
 
 
+def by_stem(folder: str) -> Files:
+    """The images of a folder that holds no masks."""
+    images: Files = defaultdict(list)
+    for name, path in files_below(folder).items():
+        images[os.path.splitext(name)[0]].append(path)
+    return dict(images)
+
+
 def pair_files(image_folder: str, mask_folder: str, mask_suffix: str = "") -> tuple[Files, Files]:
     """Images and masks by stem, which includes subfolders and excludes the extension and `mask_suffix`."""
     # In one folder and with equal stems, only the extension tells a mask from its image.

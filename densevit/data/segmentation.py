@@ -17,7 +17,7 @@ from densevit.data.holdout import is_in_part
 from densevit.data.images import size_mismatch
 from densevit.data.masks import code_of, inspect_mask, value_of
 from densevit.data.objects import read_objects
-from densevit.data.pairing import normal, pair_files
+from densevit.data.pairing import by_stem, normal, pair_files
 from densevit.data.sources.source import PICTURE_FORMATS
 from densevit.data.text import read_lines
 from densevit.errors import UserError
@@ -99,6 +99,8 @@ class SegDataset(CheckedDataset):
         survey = Survey()
         if self.source and self.source.format not in PICTURE_FORMATS:
             return self._survey_objects(survey)
+        if self.test_mode and not self.source and set(self.data_prefix) == {"img_path"}:
+            return self._survey_images(survey)
         stored = self.inspect(survey, soft=self.threshold is not None)
         masks = [*map(in_colours, stored)] if self.by_colour else stored
         for _, mask, values in masks:
@@ -126,6 +128,20 @@ class SegDataset(CheckedDataset):
             )
         if masks and not survey.findings.faults:
             self._check_fit(survey, masks)
+        return survey
+
+    def _survey_images(self, survey: Survey) -> Survey:
+        """A test set whose masks are not published."""
+        paths = [image for image, _ in self._pairs(survey.findings, with_masks=False)]
+        facts = self.inspect_images(self.data_prefix["img_path"], paths, survey.findings)
+        for path, fact in zip(paths, facts, strict=True):
+            if isinstance(fact, UserError):
+                self.report_missing(survey.findings, "Images that cannot be used", fact)
+            else:
+                survey.samples.append(dict(img_path=path))
+        survey.files.update([self.ann_file], paths)
+        if not survey.samples:
+            survey.findings.fault(f"No usable image in {self.data_prefix['img_path']}.")
         return survey
 
     def _count(self, survey: Survey, pixels: list[tuple[int, int]]) -> None:
@@ -214,15 +230,17 @@ class SegDataset(CheckedDataset):
                 f"index {index} in {mask} and {example}",
             )
 
-    def _pairs(self, findings: Findings) -> Iterator[tuple[str, str]]:
-        if not {"img_path", "seg_map_path"} <= set(self.data_prefix):
+    def _pairs(self, findings: Findings, with_masks: bool = True) -> Iterator[tuple[str, str]]:
+        """Without masks, each image is paired with itself."""
+        keys = "img_path", "seg_map_path" if with_masks else "img_path"
+        if not set(keys) <= set(self.data_prefix):
             raise UserError("SegDataset needs data_prefix=dict(img_path=FOLDER, seg_map_path=FOLDER).")
-        folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+        folders = self.data_prefix[keys[0]], self.data_prefix[keys[1]]
         for path in (*folders, self.ann_file):
             if path and not os.path.exists(path):
                 remedy = "Give the data's folder with --data-root." if self.has_own_classes else ADE_HELP
                 raise UserError(f"{path} does not exist. {remedy}")
-        images, masks = pair_files(*folders, self.mask_suffix)
+        images, masks = pair_files(*folders, self.mask_suffix) if with_masks else [by_stem(folders[0])] * 2
         stems = images.keys() | masks.keys()
         if self.ann_file:
             listed = {normal(line) for line in read_lines(Path(self.ann_file)) if line}

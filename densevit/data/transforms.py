@@ -13,9 +13,12 @@ from densevit.errors import UserError
 from densevit.registry import TRANSFORMS
 
 
-@TRANSFORMS.register_module()
+@TRANSFORMS.register_module(["LoadImage", "LoadImageFromFile"])
 class LoadImage(BaseTransform):
-    """Reads `img_path` into `img`, unless the sample already has one. `kind` has ImageKind's fields."""
+    """Reads `img_path` into `img`, unless the sample already has one. `kind` has ImageKind's fields.
+
+    The hosts' inferencers look for the second name, which is ours in a step with `_scope_="densevit"`.
+    """
 
     def __init__(self, kind: Mapping[str, Any] | None = None) -> None:
         self.kind = ImageKind.of(kind)
@@ -25,6 +28,18 @@ class LoadImage(BaseTransform):
             results["img"] = read_image(results["img_path"], self.kind, results.get("is_checked", False))
         results["img_shape"] = results["ori_shape"] = results["img"].shape[:2]
         return results
+
+
+@TRANSFORMS.register_module(["InferencerLoader", "LoadImageFromNDArray"])
+class InferencerLoader(LoadImage):
+    """What mmseg's tools put in the place of that step. It takes a path, a BGR array, or a dict with one."""
+
+    def transform(self, results: Any) -> dict[str, Any]:
+        if not isinstance(results, dict):
+            results = dict(img_path=results) if isinstance(results, str) else dict(img=results)
+        if self.kind and "img" in results:
+            raise UserError("This model has an image_kind. Give a file's path, or use densevit.Predictor.")
+        return super().transform(dict(img_path=None) | results)
 
 
 @TRANSFORMS.register_module()

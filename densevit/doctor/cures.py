@@ -16,6 +16,13 @@ RIVALS = {
     "mmsegmentation": ("mmsegmentation", "onedl-mmsegmentation"),
 }
 HOSTS_MMCV = ">=2.0.0rc4,<2.2.0"  # mmdet and mmseg assert this on import
+# The maintained forks have version numbers of their own. These are the oldest that densevit is tested with.
+FORKS = {
+    "mmcv": "onedl-mmcv>=2.3.6",
+    "mmengine": "onedl-mmengine>=0.10.12",
+    "mmdet": "onedl-mmdetection>=3.5.1",
+    "mmsegmentation": "onedl-mmsegmentation>=1.4.2",
+}
 
 
 @dataclass(frozen=True)
@@ -54,20 +61,26 @@ def _requirement_problems(versions: Mapping[str, str], requirements: Iterable[st
         yield Problem("Versions cannot be checked without packaging.", "pip install packaging")
         return
     missing = []
+    has_forks = {"onedl-mmcv", "onedl-mmengine"} <= versions.keys()
     for requirement in map(Requirement, requirements):
         if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
             continue
         package = requirement.name.removesuffix("-lite")
         allowed = SpecifierSet(HOSTS_MMCV) if package == "mmcv" else requirement.specifier
-        wanted = shlex.quote(f"{requirement.name}{requirement.specifier}")
         names = providers(package, versions)
+        is_forked = len(names) == 1 and names[0].startswith("onedl-") and package != "mmcv"
+        if package in FORKS and (has_forks or is_forked):
+            requirement = Requirement(FORKS[package])
+            allowed = requirement.specifier
+        wanted = shlex.quote(f"{requirement.name}{requirement.specifier}")
         replace = f"pip uninstall -y {' '.join(names)} && pip install --no-deps {wanted}"
         if not names:
             missing.append(wanted)
         elif len(names) > 1:
             yield Problem(f"{' and '.join(names)} are installed over each other.", replace)
         elif not allowed.contains(versions[names[0]], prereleases=True):
-            cause = f"{names[0]} {versions[names[0]]} is installed, but {package}{allowed} is needed."
+            needed = requirement.name.removesuffix("-lite")
+            cause = f"{names[0]} {versions[names[0]]} is installed, but {needed}{allowed} is needed."
             yield Problem(cause, replace if package in RIVALS else f"pip install {wanted}")
     if missing:
         yield Problem("Some required packages are not installed.", f"pip install {' '.join(missing)}")

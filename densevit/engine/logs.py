@@ -1,4 +1,4 @@
-"""A run's logger. What OpenMMLab logs and Python warns about goes to the log file alone."""
+"""A run's logger. What OpenMMLab logs and Python warns about goes to the log file, bar its hooks' words."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from mmengine.logging import MMLogger
 
-from densevit.console import log_to_file, quiet
+from densevit.console import log_to_file, quiet, warn
 
 _HOSTS = filter(None, map(find_spec, ["mmengine", "mmcv", "mmdet", "mmseg"]))
 _HOST_FOLDERS = tuple(f"{Path(str(host.origin)).parent}{os.sep}" for host in _HOSTS)
@@ -56,6 +56,8 @@ def unfiltered() -> Iterator[None]:
 @contextmanager
 def warnings_logged() -> Iterator[None]:
     def log(message: Warning | str, category: type, file: str, line: int, *unused: Any) -> None:
+        if Path(file).name == "early_stopping_hook.py":  # its metric is absent, so it would never stop
+            return warn(str(message))
         log_to_file(warnings.formatwarning(message, category, file, line, line="").strip(), logging.WARNING)
 
     with warnings.catch_warnings():
@@ -64,4 +66,5 @@ def warnings_logged() -> Iterator[None]:
 
 
 def _is_for_the_user(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR or not record.pathname.startswith(_HOST_FOLDERS)
+    is_from_a_hook = Path(record.pathname).parent.name == "hooks"
+    return record.levelno >= logging.ERROR or is_from_a_hook or not record.pathname.startswith(_HOST_FOLDERS)

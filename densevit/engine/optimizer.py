@@ -10,7 +10,9 @@ from mmengine.registry import OPTIMIZERS
 from torch import nn
 from torch.optim import Optimizer
 
+from densevit.engine.layer_decay import HOSTS_CONSTRUCTORS
 from densevit.errors import UserError, unknown_name
+from densevit.models.backbones.base import Backbone
 
 # TrainStep does these itself, without waiting for the device.
 _TAKEN_OVER = ("accumulative_counts", "clip_grad", "dtype", "loss_scale")
@@ -26,7 +28,19 @@ def build_optimizer(model: nn.Module, optim_wrapper: Mapping[str, Any]) -> Optim
             raise unknown_name("optimizer", kind, OPTIMIZERS.module_dict)
     if kind in ("Adam", "AdamW") and not options["optimizer"].get("foreach"):
         options["optimizer"].setdefault("fused", True)
-    wrapper = build_optim_wrapper(model, options)
+    constructor = str(options.get("constructor")).rpartition(".")[2]
+    backbone = getattr(model, "backbone", model)
+    if constructor in HOSTS_CONSTRUCTORS and (isinstance(backbone, Backbone) or not [*backbone.parameters()]):
+        options["constructor"] = "densevit.LayerDecayOptimizerConstructor"
+    try:
+        wrapper = build_optim_wrapper(model, options)
+    except NotImplementedError as error:
+        if constructor not in HOSTS_CONSTRUCTORS:
+            raise
+        raise UserError(
+            f"{constructor} does not know the layers of {type(backbone).__name__}. Use one of "
+            "densevit's backbones, or set the rates in paramwise_cfg.custom_keys with no constructor."
+        ) from error
     _merge_groups(wrapper.optimizer)
     return wrapper
 

@@ -23,6 +23,7 @@ from densevit.engine.acceleration.prediction import Accelerator
 from densevit.engine.batches.workers import count_workers, with_workers
 from densevit.engine.evaluation import Evaluation
 from densevit.engine.hardware.device import to_device
+from densevit.engine.hooks import TRAINING_ONLY, default_hooks, refuse_rivals
 from densevit.engine.logs import muted, quiet_logger, unique
 from densevit.engine.work_folder import WorkFolder
 from densevit.errors import UserError
@@ -30,8 +31,6 @@ from densevit.layers.sync_batch_norm import synchronise
 from densevit.models.build import building, for_one_process
 from densevit.tasks import task_of
 
-# The loops do the work of these default hooks, and read their settings.
-_REPLACED_HOOKS = dict.fromkeys(["timer", "logger", "checkpoint", "sampler_seed"])
 _IGNORED = ("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type")
 _PASSED_ON = ("custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
 
@@ -40,6 +39,7 @@ class Runner(mmengine.runner.Runner):
     """Builds hooks, logs and, unless given one, the model. The process group, if any, must exist already."""
 
     model: Any
+    _hooks: list[Any]
 
     def __init__(
         self, config: Config, device: torch.device, seed: int | None = None, model: nn.Module | None = None
@@ -57,7 +57,7 @@ class Runner(mmengine.runner.Runner):
             super().__init__(
                 model=options.model if model is None else model,
                 work_dir=config.work_dir,
-                default_hooks=dict(options.get("default_hooks") or {}, **_REPLACED_HOOKS),
+                default_hooks=default_hooks(options),
                 launcher="pytorch" if torch.distributed.is_initialized() else "none",
                 visualizer=dict(options.visualizer, name=name) if options.get("visualizer") else None,
                 randomness=randomness,
@@ -65,12 +65,31 @@ class Runner(mmengine.runner.Runner):
                 cfg=config,
                 **{key: options[key] for key in _PASSED_ON if key in options},
             )
+        refuse_rivals(self.hooks)
         if ignored := [key for key in _IGNORED if config.get(key)]:
             warn(f"Only mmengine's own Runner reads the config's {' and '.join(ignored)}.")
 
     @cached_property
     def config_text(self) -> str:
         return config_text(self.cfg)
+
+    def test(self) -> dict[str, Any]:
+        self._hooks = [hook for hook in self.hooks if not isinstance(hook, TRAINING_ONLY)]
+        # mmengine builds these for a hook that asks for them.
+        self._train_loop, self._train_dataloader = map(self.cfg.get, ("train_cfg", "train_dataloader"))
+        return super().test()
+
+    def call_hook(self, fn_name: str, **arguments: Any) -> None:
+        """The hosts' hooks report what they find with `assert`."""
+        for hook in self.hooks:
+            try:
+                if hasattr(hook, fn_name):
+                    getattr(hook, fn_name)(self, **arguments)
+            except AssertionError as error:
+                if not type(hook).__module__.startswith(("mmengine.", "mmdet.", "mmseg.")):
+                    raise
+                reason = error.args[0] if error.args and error.args[0] else "its check failed."
+                raise UserError(f"{type(hook).__name__} stopped the run: {reason}") from error
 
     def build_logger(
         self, log_level: int | str = "INFO", log_file: str | None = None, **options: Any

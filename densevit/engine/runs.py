@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from densevit.checkpoints.format import check_classes, plain
 from densevit.checkpoints.reading import Source
 from densevit.checkpoints.statements import stored_config
 from densevit.configure.parts import require_parts
+from densevit.configure.splits import drop_unread_masks
 from densevit.console import log_to_file, say, table
 from densevit.engine.hardware.distributed import process_group
 from densevit.engine.hardware.precision import precision_for
@@ -69,7 +70,8 @@ def train(
             trainer = Trainer(config, chosen, precision, compilation, resumed, budget)
             for note in notes:
                 (log_to_file if report else say)(note)  # the check has just shown them
-            trainer.train(report)
+            with closing(trainer.visualizer):
+                trainer.train(report)
         say(f"Finished. The last checkpoint is {trainer.last_checkpoint}")
         return trainer.last_checkpoint
 
@@ -79,10 +81,12 @@ def test(
 ) -> dict[str, Any]:
     """Returns the metrics, and writes metrics.json and report.html. A metric that has no value is None."""
     require_parts(config, "model", "test_dataloader", "test_evaluator")
-    with _session(config, device) as chosen:
+    with _session(config, device) as chosen, ExitStack() as at_the_end:
         trained = load_trained(config, weights)
+        drop_unread_masks(trained.config)
         notes = check_config(trained.config, ["test"])
         runner = Runner(trained.config, chosen, model=trained.model)
+        at_the_end.callback(runner.visualizer.close)
         for note in notes:
             say(note)
         model = runner.model.module if isinstance(runner.model, BaseTTAModel) else runner.model
@@ -98,7 +102,6 @@ def test(
         if teacher := trained.meta.get("distilled_from"):
             metrics["distilled_from"] = str(teacher)
             say(f"These weights were distilled from {teacher}")
-        runner.visualizer.close()
         path, report = Path(config.work_dir, "metrics.json"), Path(config.work_dir, "report.html")
         if is_main_process():
             write_json(path, metrics)
@@ -119,7 +122,7 @@ def _session(config: Config, device: str) -> Iterator[torch.device]:
             raise UserError(
                 "The GPU ran out of memory. Lower train_dataloader.batch_size, which keeps the total batch, "
                 "or set model.backbone.with_cp=True. If the log shows larger passes than batch_size, give "
-                "their number in optim_wrapper.accumulative_counts."
+                "their number in optim_wrapper.accumulative_counts, with schedule_unit=step."
             ) from error
         except SystemExit as stop:  # the loop has saved; SIGTERM goes on to end the process, as it asked
             if stop.code == 128 + signal.SIGINT:

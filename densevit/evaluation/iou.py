@@ -1,5 +1,6 @@
 """mmseg's IoU metric, with exact counts and a confusion matrix."""
 
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -20,12 +21,19 @@ from densevit.registry import METRICS
 class IoUMetric(Reviewer, HostIoUMetric):
     """Counts in int64, where float32 loses pixels, and refuses labels outside the classes."""
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.format_only and not self.output_dir:
+            raise UserError("format_only=True needs an output_dir to write the masks to.")
+        self.written: dict[str, str] = {}  # each image's path, by its stem
+
     def process(self, data_batch: Any, data_samples: Any) -> None:
         if self.output_dir and len(self.dataset_meta["classes"]) > 255:
             raise UserError(
                 "output_dir writes 8-bit files, too few for these classes. Use `densevit predict`."
             )
         for sample in data_samples:
+            self._check(sample)
             # The host casts the true labels to this type.
             predicted = dict(data=sample["pred_sem_seg"]["data"].int())
             try:
@@ -36,6 +44,16 @@ class IoUMetric(Reviewer, HostIoUMetric):
                 true, found, counts = self.results[-1]
                 wrong = counts[true != found].sum() / max(counts.sum(), 1)
                 self.worst.offer(wrong, self._example, sample, wrong)
+
+    def _check(self, sample: dict[str, Any]) -> None:
+        path = str(sample.get("img_path"))
+        if not self.format_only and "gt_sem_seg" not in sample:
+            raise UserError(
+                f"{path} comes without a mask. Give the data set its masks, or write the predictions with "
+                "test_evaluator.format_only=True and an output_dir."
+            )
+        if self.output_dir and (other := self.written.setdefault(Path(path).stem, path)) != path:
+            raise UserError(f"{other} and {path} would share one file in output_dir. Use `densevit predict`.")
 
     def _example(self, sample: dict[str, Any], wrong: float) -> Example:
         """Small label maps, in which ignored pixels have the label after the last."""

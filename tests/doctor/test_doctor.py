@@ -32,7 +32,14 @@ def diagnose(changes, outcome=None):
     return [f"{each.cause} {each.cure}" for each in problems(versions, REQUIREMENTS, outcome or Outcome())]
 
 
-@pytest.mark.parametrize("changes", [{}, {"mmcv-lite": None, "mmcv": "2.0.1"}, {"mmdet3d": "1.4.0"}])
+FORKS = dict.fromkeys(["mmengine", "mmcv-lite", "mmdet"]) | {
+    "onedl-mmengine": "0.10.12",
+    "onedl-mmcv": "2.3.6",
+    "onedl-mmdetection": "3.5.1",
+}
+
+
+@pytest.mark.parametrize("changes", [{}, {"mmcv-lite": None, "mmcv": "2.0.1"}, {"mmdet3d": "1.4.0"}, FORKS])
 def test_working_installs_have_no_problem(changes):
     assert diagnose(changes) == []
 
@@ -48,6 +55,9 @@ def test_working_installs_have_no_problem(changes):
         ({"onedl-mmdetection": "3.5.1"}, "onedl-mmdetection && pip install --no-deps mmdet==3.3.0"),
         ({"mmcv-lite": None, "mmcv": "2.2.0"}, "mmcv 2.2.0 is installed, but mmcv"),
         ({"mmcv-lite": None, "mmcv-full": "1.7.2"}, "pip uninstall -y mmcv-full &&"),
+        (FORKS | {"mmcv-lite": "2.1.0"}, "mmcv-lite onedl-mmcv && pip install --no-deps 'onedl-mmcv>="),
+        (FORKS | {"onedl-mmengine": "0.10.8"}, "but onedl-mmengine>=0.10.12 is needed"),
+        (FORKS | {"onedl-mmdetection": None, "mmdet": "3.3.0"}, "--no-deps 'onedl-mmdetection>="),
         ({"mmengine": "0.10.7"}, "pip install --no-deps 'mmengine>=0.11.0rc3'"),
         ({"torch": "2.1.0"}, "pip install 'torch>=2.11'"),
         ({"ftfy": None}, "pip install ftfy"),

@@ -13,7 +13,9 @@ train_pipeline = [
     dict(type="densevit.PackSegInputs"),
 ]
 test_pipeline = [
-    dict(type="densevit.LoadImage"),
+    dict(
+        type="LoadImageFromFile", _scope_="densevit"
+    ),  # densevit.LoadImage, by the name that inferencers seek
     dict(type="Resize", scale=(2048, 512), keep_ratio=True),
     dict(type="densevit.LoadMask"),  # after Resize: scores are taken at the original size
     dict(type="PackSegInputs"),
@@ -63,3 +65,4 @@ test_dataloader = val_dataloader
 
 val_evaluator = dict(type="densevit.IoUMetric", iou_metrics=["mIoU"])
 test_evaluator = val_evaluator
+visualizer = dict(type="SegLocalVisualizer", vis_backends=[dict(type="LocalVisBackend")])

@@ -10,7 +10,9 @@ train_pipeline = [
     dict(type="PackDetInputs"),
 ]
 test_pipeline = [
-    dict(type="densevit.LoadImage"),
+    dict(
+        type="LoadImageFromFile", _scope_="densevit"
+    ),  # densevit.LoadImage, by the name that inferencers seek
     dict(type="Resize", scale=(1333, 800), keep_ratio=True),
     # "objects" carries the image's ground truth to the metric, with its masks still encoded.
     dict(
@@ -51,3 +53,4 @@ test_dataloader = val_dataloader
 
 val_evaluator = dict(type="densevit.CocoMetric", metric=["bbox", "segm"])
 test_evaluator = val_evaluator
+visualizer = dict(type="DetLocalVisualizer", vis_backends=[dict(type="LocalVisBackend")])

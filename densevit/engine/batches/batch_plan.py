@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from mmengine import Config
 
-from densevit.errors import require_count
+from densevit.errors import require_count, unknown_name
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ def recipe_total(config: Config) -> int | None:
     if scaling.get("enable") or "accumulative_counts" in config.optim_wrapper:
         return None
     return scaling.get("base_batch_size")
+
+
+def iterations_per_step(config: Config) -> int:
+    """mmengine's schedules count each of the `accumulative_counts`. Ours say that they count steps."""
+    if (unit := config.get("schedule_unit", "pass")) not in ("pass", "step"):
+        raise unknown_name("schedule_unit", unit, ("pass", "step"))
+    return config.optim_wrapper.get("accumulative_counts", 1) if unit == "pass" else 1
 
 
 def plan_batch(config: Config, processes: int) -> BatchPlan:

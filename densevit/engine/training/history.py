@@ -16,11 +16,12 @@ Row = dict[str, float]
 
 
 class History:
-    """`train` and `val` are lists of rows, each with its `step`."""
+    """`train` and `val` are lists of rows, each with its `step`. `stopped` is where a hook ended the run."""
 
     def __init__(self) -> None:
         self.train: list[Row] = []
         self.val: list[Row] = []
+        self.stopped: int | None = None
 
     def read(self, folder: Path, step: int) -> None:
         """Takes over what a run had recorded by `step`."""
@@ -29,11 +30,13 @@ class History:
             saved = json.loads(path.read_bytes())
             self.train = [row for row in saved["train"] if row["step"] <= step]
             self.val = [row for row in saved["val"] if row["step"] <= step]
+            self.stopped = step if saved.get("stopped") == step else None
         except (OSError, ValueError, LookupError, TypeError):
             warn(f"{path} is missing or unreadable, so the curves begin after step {step}.")
 
     def write(self, folder: Path) -> None:
-        write_json(folder / "history.json", dict(train=self.train, val=self.val), indent=None)
+        stop = dict(stopped=self.stopped) if self.stopped else {}
+        write_json(folder / "history.json", dict(train=self.train, val=self.val, **stop), indent=None)
 
     def draw(self, folder: Path) -> None:
         # DETR repeats its losses for each decoder layer, as d0.loss_cls and so on.
@@ -64,6 +67,15 @@ def scalars(metrics: dict[str, Any]) -> Row:
         for name, value in plain(metrics).items()
         if isinstance(value, int | float) and isfinite(value)
     }
+
+
+def with_portable_names(row: Row) -> Row:
+    """For the visualiser: MLflow allows few signs in a name, and both it and DVCLive make it a path."""
+
+    def spelt(sign: re.Match[str]) -> str:
+        return "_at_" if sign[0] == "@" else f"_{ord(sign[0]):x}_"
+
+    return {re.sub(r"[^\w ./-]|(?<![^/])[./]|/$", spelt, name): value for name, value in row.items()}
 
 
 def describe(row: Row) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from mmengine.dist import barrier
-from mmengine.hooks import ParamSchedulerHook
+from mmengine.hooks import EarlyStoppingHook, ParamSchedulerHook
 from mmengine.runner import BaseLoop, Runner
 from mmengine.runner.utils import calc_dynamic_intervals
 
@@ -17,7 +17,7 @@ from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import Batch, LoadingError
 from densevit.engine.step import TrainStep
 from densevit.engine.training.best_report import BestReport
-from densevit.engine.training.history import headline, scalars
+from densevit.engine.training.history import headline, scalars, with_portable_names
 from densevit.engine.training.monitor import Monitor
 from densevit.engine.training.saving import Saver
 from densevit.engine.training.state import TrainState
@@ -49,17 +49,22 @@ class TrainLoop(BaseLoop):
         logger = (runner.cfg.get("default_hooks") or {}).get("logger") or {}
         self.monitor = Monitor(state, step, self.stop, runner.visualizer, logger.get("interval", 50))
 
-    def replay_schedule(self) -> None:
-        """Steps the config's schedulers to where the run is. A saved state would undo a longer schedule."""
+    def replay(self) -> None:
+        """Brings schedulers and early stopping to where the run is. A saved state would undo new settings."""
         scores = {row["step"]: row for row in self.state.history.val}
         for hook in self.runner.hooks:
             if isinstance(hook, ParamSchedulerHook):
                 for step in range(1, self.iter + 1):
-                    hook.after_train_iter(self.runner, step - 1)
+                    for _ in range(self.state.stride):
+                        hook.after_train_iter(self.runner, step - 1)
                     if step % self.state.epoch_length == 0:
                         hook.after_train_epoch(self.runner)
                     if step in scores:
                         hook.after_val_epoch(self.runner, scores[step])
+            elif isinstance(hook, EarlyStoppingHook):
+                for row in scores.values():
+                    hook.after_val_epoch(self.runner, row)
+        self.stop_training = self.state.history.stopped == self.iter
 
     def run(self) -> torch.nn.Module:
         runner = self.runner
@@ -77,6 +82,11 @@ class TrainLoop(BaseLoop):
             raise UserError(
                 f"{error} The run is saved after step {self.iter}: --resume continues from {self.saver.last}"
             ) from error
+        if self.stop_training and self.iter < self.max_iters:
+            say(
+                f"A hook ended the run after step {self.iter} of {self.max_iters}. To train on, change or "
+                "remove it in custom_hooks, and use --resume."
+            )
         runner.call_hook("after_train")
         self._record()
         return runner.model
@@ -108,10 +118,12 @@ class TrainLoop(BaseLoop):
     def _train(self, batches: list[Batch]) -> None:
         runner, state = self.runner, self.state
         where: dict[str, Any] = dict(batch_idx=state.iter % state.epoch_length, data_batch=batches[0].data)
+        for hook in runner.hooks:  # in mmengine, a step has the rate of its last iteration
+            for _ in range(state.stride - 1 if isinstance(hook, ParamSchedulerHook) else 0):
+                hook.after_train_iter(runner, **where)
         runner.call_hook("before_train_iter", **where)
-        outputs = self.monitor.watch(self.step(batches))
-        if (state.iter + 1) % self.monitor.interval == 0:
-            runner.message_hub.log_scalars.clear()  # each update copies a scalar's whole past
+        outputs = self.step(batches)
+        self.monitor.watch(outputs)
         runner.call_hook("after_train_iter", **where, outputs=outputs)
         state.iter += 1
         if state.iter % state.epoch_length == 0:
@@ -128,13 +140,17 @@ class TrainLoop(BaseLoop):
 
     def _validates_now(self) -> bool:
         state = self.state
-        count, inside = divmod(state.iter, state.epoch_length) if state.by_epoch else (state.iter, 0)
+        count, inside = (
+            divmod(state.iter, state.epoch_length) if state.by_epoch else (state.iter * state.stride, 0)
+        )
         if self.runner.val_loop is None or inside or count < max(self.val_begin, 1):
             return False
         starts, intervals = calc_dynamic_intervals(
             self.val_interval, self.runner.cfg.train_cfg.get("dynamic_intervals")
         )
-        return count % intervals[bisect(starts, count + 1) - 1] == 0 or state.iter == state.max_iters
+        interval = intervals[bisect(starts, count + 1) - 1]
+        is_due = count % interval == 0 if state.by_epoch else state.has_reached(interval)
+        return is_due or state.iter == state.max_iters
 
     def _validate(self) -> None:
         runner = self.runner
@@ -147,7 +163,7 @@ class TrainLoop(BaseLoop):
             scores = scalars(runner.val_loop.run())
         runner.model.train()
         say(f"Validation after step {self.iter}: {headline(scores)}")
-        runner.visualizer.add_scalars(scores, step=self.iter)
+        runner.visualizer.add_scalars(with_portable_names(scores), step=self.iter)
         is_best = self.saver.keep_best(scores)
         if self.report:
             self.report.end(scores, is_best)
@@ -156,6 +172,7 @@ class TrainLoop(BaseLoop):
             self._record()
 
     def _record(self) -> None:
+        self.state.history.stopped = self.iter if self.stop_training else None
         if self.runner.rank == 0:
             self.state.history.write(self.saver.folder.path)
             self.state.history.draw(self.saver.folder.path)

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from densevit.console import Progress, log_to_file, warn
 from densevit.engine.step import TrainStep
 from densevit.engine.training.delayed_scalars import DelayedScalars
-from densevit.engine.training.history import describe, scalars
+from densevit.engine.training.history import describe, scalars, with_portable_names
 from densevit.engine.training.state import TrainState
 from densevit.engine.training.stopping import StopRequest
 from densevit.errors import UserError
@@ -41,11 +41,11 @@ class Monitor:
         for name, value in values.items():
             self.unlogged[name].append(value)
 
-    def watch(self, values: dict[str, Tensor]) -> dict[str, float]:
-        """Takes the current step's values on the device, and returns the latest that the host has."""
+    def watch(self, values: dict[str, Tensor]) -> None:
+        """Takes the current step's values on the device. `latest` has the newest that reached the host."""
         state, number = self.state, self.state.iter + 1
         if self.step.ddp:
-            values["stop"] = torch.full((), float(self.stop.number), device=self.step.device)
+            values = dict(values, stop=torch.full((), float(self.stop.number), device=self.step.device))
             distributed.all_reduce(values["stop"], distributed.ReduceOp.MAX)
         else:
             self.stop_signal = self.stop.number
@@ -60,7 +60,6 @@ class Monitor:
         self.progress.advance(show=is_due or number == self.first)
         if number == self.first:  # it paid for start-up, so it says little about the time left
             self.progress = self._progress_from(number)
-        return self.latest
 
     def _progress_from(self, step: int) -> Progress:
         return Progress(None, "step", LONGEST_SILENCE, initial=step, total=self.state.max_iters)
@@ -90,7 +89,7 @@ class Monitor:
         if row["lr"] == 0 and number < self.state.max_iters:
             warn("The learning rate is 0, so nothing is learnt. Check param_scheduler against train_cfg.")
         self.state.history.train.append(dict(row, step=number))
-        self.visualizer.add_scalars(row, step=number)
+        self.visualizer.add_scalars(with_portable_names(row), step=number)
         log_to_file(f"step {number}  {describe(row)}")
         return row
 

@@ -12,6 +12,7 @@ from densevit.checkpoints.filling import match_state
 from densevit.checkpoints.format import check_classes, check_resumable
 from densevit.checkpoints.reading import read_located
 from densevit.checkpoints.statements import stored_config
+from densevit.configure.merging import bare
 from densevit.console import say, warn
 from densevit.engine.batches.batch_plan import BatchPlan
 from densevit.engine.batches.step_loader import StepLoader
@@ -30,6 +31,7 @@ class Resumption:
     path: Path
     checkpoint: dict[str, Any]
     in_place: bool
+    has_same_hooks: bool = True
     changed: tuple[str, ...] = ()  # the splits whose data are no longer the run's
 
     @classmethod
@@ -55,6 +57,8 @@ class Resumption:
                 f"Cannot resume: {differing[0]}. Use the run's own config, or start a new run from its "
                 "weights with --pretrained."
             )
+        before = stored_config(found.checkpoint) or {}
+        found.has_same_hooks = bare(before.get("custom_hooks")) == bare(config.to_dict().get("custom_hooks"))
         return found
 
     @property
@@ -95,6 +99,8 @@ class Resumption:
         state.history.read(self.path.parent, self.step)
         if "val" in self.changed:  # the last step is validated again
             state.history.val = [row for row in state.history.val if row["step"] < self.step]
+        if self.changed or not self.has_same_hooks:
+            state.history.stopped = None
         self.checkpoint = {"meta": self.meta}  # the run holds this object, and need not hold the tensors
         say(f"Resumed from {self.path} after step {self.step} of {state.max_iters}.")
 

@@ -52,9 +52,10 @@ class Saver:
         """Saves on schedule. If `needed` or overdue, saves an interim checkpoint, which the next replaces."""
         state = self.state
         count, inside = divmod(state.iter, state.epoch_length) if self.by_epoch else (state.iter, 0)
-        if not inside and (
-            state.iter == state.max_iters or (self.interval > 0 and count % self.interval == 0)
-        ):
+        is_due = self.interval > 0 and (
+            count % self.interval == 0 if self.by_epoch else state.has_reached(self.interval)
+        )
+        if not inside and (state.iter == state.max_iters or is_due):
             self.save(f"{'epoch' if self.by_epoch else 'iter'}_{count}.pth")
         elif needed or time.monotonic() - self.saved_at > LONGEST_UNSAVED:
             self.save(f"interim_iter_{state.iter}.pth")

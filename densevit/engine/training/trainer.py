@@ -13,11 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from densevit.checkpoints.normalisation import normalisation_of
 from densevit.checkpoints.reading import State
+from densevit.configure.overrides import dicts_in
 from densevit.console import say, warn
 from densevit.engine.acceleration.prover import Prover, check_compilation
 from densevit.engine.acceleration.sizing import plan_passes
 from densevit.engine.acceleration.workload import FastPath, Workload, training_loss
-from densevit.engine.batches.batch_plan import BatchPlan, plan_batch, recipe_total
+from densevit.engine.batches.batch_plan import BatchPlan, iterations_per_step, plan_batch, recipe_total
 from densevit.engine.batches.order import SharedOrder
 from densevit.engine.batches.step_loader import StepLoader
 from densevit.engine.batches.workers import count_workers, with_workers
@@ -72,8 +73,11 @@ class Trainer(Runner):
         """With `report`, best.pth comes with report.html and metrics.json."""
         config, resumed = self.cfg, self.resumed
         plan = plan_batch(config, self.world_size)
+        stated = normalisation_of(self.model)
         with building("starting weights"):
             origin = start(self.model, config, resumed)
+        if (adopted := normalisation_of(self.model)) and adopted != stated:
+            self._state_normalisation(adopted)
         self.register_hook(origin)
         if self.distributed:
             self.distribute()
@@ -92,7 +96,7 @@ class Trainer(Runner):
                 self._pace(self.budget, loader, head_start)
         if self.val_loop:
             self.val_loop.every = (config.get("time_limit") or {}).get("val_every", 1)
-        state = TrainState.at(self.first_step, config.train_cfg, len(loader))
+        state = self._state(loader)
         saving = (config.get("default_hooks") or {}).get("checkpoint") or {}
         saver = Saver(
             state, self.folder, saving, partial(self._snapshot, step, loader), task_of(config).scores
@@ -102,7 +106,7 @@ class Trainer(Runner):
             loop.report = BestReport(config, step.model, self.val_loop)
         if config.get("param_scheduler"):
             with building("param_scheduler"):
-                self.param_schedulers = self.build_param_scheduler(config.param_scheduler)
+                self.param_schedulers = self.build_param_scheduler(self._schedule(state, loader))
         self.fingerprints = fingerprints(
             config, loader.dataset, self.val_loop and self.val_dataloader.dataset
         )
@@ -113,7 +117,7 @@ class Trainer(Runner):
             if resumed.in_place and self.val_loop:
                 saver.rescore_best(self.fingerprints["val"], partial(self._score, step.model))
             resumed.restore(state, step, self.call_hook)
-            loop.replay_schedule()
+            loop.replay()
         self._announce(loader.plan, in_use)
         self._enter_folder(saver)
         with path.active():
@@ -121,8 +125,34 @@ class Trainer(Runner):
                 head_start.run(self._spare(loader), state.max_iters)
             loop.run()
         self.call_hook("after_run")
-        self.visualizer.close()
         return self.model
+
+    def _state_normalisation(self, adopted: dict[str, Any]) -> None:
+        """The hosts' tools take it from a checkpoint's config alone."""
+        for part in dicts_in([self.cfg.model.get("data_preprocessor"), self.cfg.get("data_preprocessor")]):
+            if part.get("mean"):
+                part.update({key: adopted[key][: len(part[key])] for key in ("mean", "std")})
+        self._rewrite_config()
+
+    def _rewrite_config(self) -> None:
+        self.__dict__.pop("config_text", None)
+        self.dump_config()
+
+    def _state(self, loader: StepLoader) -> TrainState:
+        # A run keeps its stride, so that other GPUs and other passes leave its schedule as it is.
+        stride = self.resumed.meta.get("stride", 1) if self.resumed else iterations_per_step(self.cfg)
+        return TrainState.at(self.first_step, self.cfg.train_cfg, len(loader), stride)
+
+    def _schedule(self, state: TrainState, loader: StepLoader) -> Any:
+        """The config's schedulers, with the lengths that mmengine would tell them in iterations."""
+        schedule = deepcopy(self.cfg.param_scheduler)
+        if state.stride > 1:
+            say(f"As in mmengine, each pass is an iteration, so the run has {state.max_iters:,} steps.")
+            for part in (part for part in dicts_in(schedule) if "type" in part):
+                part.setdefault("epoch_length", len(loader) * state.stride)
+                if not part.get("by_epoch", True):
+                    part.setdefault("end", state.max_iters * state.stride)
+        return schedule
 
     def _spare(self, loader: StepLoader) -> StepLoader:
         """Other samples than the run's, which it leaves as they are."""
@@ -135,11 +165,10 @@ class Trainer(Runner):
         self.model.train()
         if budget.minutes:
             pace.fit(config, budget, len(self.val_dataloader) if self.val_loop else 0)
-            self.__dict__.pop("config_text", None)
-            self.dump_config()
+            self._rewrite_config()
         else:
-            state = TrainState.at(0, config.train_cfg, len(loader))
-            length = state.max_epochs if state.by_epoch else state.max_iters
+            state = self._state(loader)
+            length = state.max_epochs if state.by_epoch else state.max_iters * state.stride
             pace.announce(state.max_iters, ceil(length / config.train_cfg.get("val_interval", length)))
 
     def _scaled_optimizer(self, plan: BatchPlan) -> dict[str, Any]:
@@ -177,7 +206,7 @@ class Trainer(Runner):
                 plans = plan.enlargements()
         if self.device.type != "cuda":
             return loader_for(plans[0]), FastPath.forced(self.compilation), ""
-        state = TrainState.at(self.first_step, config.train_cfg, len(own))
+        state = self._state(own)
         steps = state.max_iters - state.iter
         if self.budget and self.budget.minutes:
             cost = Prover(self._workload(model, own), together=True).eager()
@@ -211,6 +240,7 @@ class Trainer(Runner):
             seed=self.seed,
             iter=self.iter,
             epoch=self.epoch,
+            stride=self.train_loop.state.stride,
             batch=vars(loader.plan),
             steps_per_epoch=len(loader),
             fingerprints=self.fingerprints,

@@ -15,6 +15,7 @@ from densevit.checkpoints.filling import load_backbone, match_state, under
 from densevit.checkpoints.reading import State, mirrored
 from densevit.errors import UserError, unknown_name
 from densevit.layers.recompute import recompute
+from densevit.layers.residual import Residual
 from densevit.ops.casting import autocast_input
 
 
@@ -95,6 +96,28 @@ class Backbone(BaseModule):
     def stage_parts(self) -> list[list[Any]]:
         """The modules and parameters of the stem, and then of each stage. None stands for an absent one."""
         return [[part] for part in (self.get_submodule("stem"), *self.get_submodule("stages").children())]
+
+    def depths_of_parameters(self, by_stage: bool = False) -> dict[Tensor, int]:
+        """0 for the stem, and from 1 the block or the stage. Those that may stay new are left out.
+
+        What lies between blocks goes with the one before it, or else with its stage's first.
+        """
+        starts = {
+            next(module.parameters())
+            for name, module in self.named_modules()
+            if name.rpartition(".")[2].isdigit() and (isinstance(module, Residual) or hasattr(module, "mlp"))
+        }
+        depths: dict[Tensor, int] = {}
+        blocks = 0
+        for stage, parts in enumerate(self.stage_parts()):
+            first = blocks + 1
+            for part in parts:
+                for parameter in part.parameters() if isinstance(part, nn.Module) else [part]:
+                    blocks += parameter in starts
+                    depths.setdefault(parameter, stage if by_stage or not stage else max(blocks, first))
+        return {
+            p: depths[p] for key, p in self.named_parameters() if p in depths and not self.may_stay_new(key)
+        }
 
     def convert_weights(self, state: State) -> State:
         """Turns any known layout into ours. Ours, and keys it does not know, pass unchanged."""

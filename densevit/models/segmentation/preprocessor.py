@@ -8,6 +8,7 @@ import torch
 from mmseg.models import data_preprocessor
 from torch import Tensor
 
+from densevit.checkpoints.normalisation import reads_rgb
 from densevit.errors import UserError
 from densevit.mmcv_ops import is_compiled
 from densevit.ops.upload import upload
@@ -48,7 +49,7 @@ class SegDataPreProcessor(data_preprocessor.SegDataPreProcessor):
 
     def _images(self, parts: Sequence[Tensor], sizes: list[Size], size: Size) -> Tensor:
         images = _stacked(parts, size, 0, torch.float32)
-        if self.channel_conversion and images.shape[1] == 3:
+        if reads_rgb(self) and images.shape[1] == 3:
             images = images.flip(1)
         if self._enable_normalize:
             images = (images - self.mean).div_(self.std)

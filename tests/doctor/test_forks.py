@@ -1,0 +1,47 @@
+"""densevit on the maintained forks. DENSEVIT_FORKS names a folder that `pip install --target` filled."""
+
+import os
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs this environment's Python with the forks in the place of the four hosts."""
+    if not (forks := os.environ.get("DENSEVIT_FORKS")):
+        pytest.skip("DENSEVIT_FORKS is not set; see docs/install.md")
+    venv.create(folder := tmp_path_factory.mktemp("forks"), symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", dict(base=folder)))
+    hosts = ("mmcv", "mmengine", "mmdet", "mmseg")
+    others = [
+        each for each in Path(sysconfig.get_path("purelib")).iterdir() if not each.name.startswith(hosts)
+    ]
+    for each in [*others, *Path(forks).absolute().glob("*mm*")]:
+        (packages / each.name).symlink_to(each)
+
+    def run(*words):
+        command = [folder / "bin" / "python", *words]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_the_doctor_accepts_them(python):
+    report = python("-m", "densevit", "doctor")
+    assert report.count("onedl-") == 4
+    assert "No problems found" in report
+
+
+def test_runs_and_the_hosts_tools_work_on_them(python):
+    names = ["hooks", "hosts_tools", "layer_decay", "resume", "whole_runs"]
+    files = [f"tests/engine/test_{name}.py" for name in names] + ["tests/models/test_upernet.py"]
+    assert " passed" in python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)
