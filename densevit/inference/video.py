@@ -11,7 +11,6 @@ import av
 import numpy as np
 from PIL import Image
 
-from densevit.console import warn
 from densevit.errors import UserError
 
 _TICKS = 90_000  # in a second of a written video; all usual frame rates divide it
@@ -39,20 +38,36 @@ class Video:
     def __iter__(self) -> Iterator[Frame]:
         with self._opened() as (file, stream):
             # Without threads across frames, with which FFmpeg drops damaged ones in silence.
-            start, time = None, -1 / float(self.rate)
-            for number, frame in enumerate(file.decode(stream)):
+            start, time, rotation = None, -1 / float(self.rate), None
+            for number, frame in enumerate(self._decoded(file, stream)):
                 start = frame.time if start is None else start
                 # Raw streams have no times, and joined recordings may go back in time.
                 stated = time if frame.time is None else frame.time - start
                 time = stated if stated > time else time + 1 / float(self.rate)
+                if frame.rotation != rotation:  # a frame whose side data is read waits for the collector
+                    rotation, matrix = frame.rotation, frame.side_data.get("DISPLAYMATRIX")
+                    across, down = (
+                        np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].T if matrix else np.eye(2)
+                    )
                 pixels = frame.to_ndarray(format="gray" if self.grey else "rgb24")
-                yield Frame(number, time, np.rot90(pixels, round(frame.rotation / 90)))
+                pixels = pixels if abs(across[0]) >= abs(across[1]) else pixels.swapaxes(0, 1)
+                steps = [-1 if max(axis, key=abs) < 0 else 1 for axis in (down, across)]
+                yield Frame(number, time, pixels[:: steps[0], :: steps[1]])
             if time < 0:
                 raise UserError(f"{self.path} has no frame that can be decoded. Export it again.")
-            # Matroska and AVI files that were cut off just end. Sound that goes on looks the same.
-            promised = max((file.duration or 0) / av.time_base, stream.frames / float(self.rate))
-            if promised > time + 1 / self.rate + 1:
-                warn(f"{self.path} should last {promised:.1f} s, but its last frame is at {time:.1f} s.")
+
+    def _decoded(self, file: av.container.InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+        """Matroska and AVI files that were cut off just end. The sound counts too, as it may go on longer."""
+        end = 0.0
+        for packet in file.demux():
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is stream:
+                yield from stream.decode(packet)
+        promised = max((file.duration or 0) / av.time_base, float(stream.frames * (stream.time_base or 0)))
+        # MPEG's streams state no length, so FFmpeg guesses one.
+        if end and promised > end + 1 / float(self.rate) + 1 and not file.format.name.startswith("mpeg"):
+            raise UserError(f"{self.path} is cut off at {end:.1f} of {promised:.1f} s. Copy it again.")
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
@@ -80,7 +95,7 @@ class Video:
     def _opened(self) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
         try:
             # FFmpeg takes a relative name with a colon for an address.
-            with av.open(os.path.abspath(self.path), metadata_errors="replace") as file:
+            with av.open(os.path.abspath(self.path)) as file:
                 if not isinstance(stream := file.streams.best("video"), av.VideoStream):
                     raise UserError(f"{self.path} holds no pictures. Give a video.")
                 yield file, stream

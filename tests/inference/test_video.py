@@ -31,13 +31,13 @@ def scenes(count, size=(91, 71)):
     return [np.asarray(draw_scene(Random(seed), size)[0]) for seed in range(count)]
 
 
-def film(path, pictures, times=TIMES, rotation=0, codec="png"):
+def film(path, pictures, times=TIMES, rotation=0, codec="png", **flips):
     """Without loss."""
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, 25, time_base=Fraction(1, 100))
         stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], "rgb24"
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or flips:
+            stream.set_display_rotation(rotation, **flips)
         for picture, time in zip(pictures, times, strict=False):
             frame = av.VideoFrame.from_ndarray(picture)
             frame.pts, frame.time_base = round(100 * time), Fraction(1, 100)
@@ -107,12 +107,38 @@ def test_bad_videos_are_reported_and_their_good_frames_kept(weights, tmp_path, c
     assert len([*Video(tmp_path / "out" / "overlays" / "broken.mp4")]) == 4
 
 
-def test_a_video_that_ends_early_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("densevit.inference.video.warn", (warnings := []).append)
-    path = film(tmp_path / "a.mkv", scenes(8), range(8), codec="libx264rgb")
-    assert len([*Video(path)]) == 8 and not warnings
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert len([*Video(path)]) < 8 and "should last 7.0 s" in warnings[0]
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_a_video_that_is_cut_off_is_an_error_after_its_frames(tmp_path, suffix):
+    path, frames = film(tmp_path / f"a.{suffix}", scenes(8), range(8), codec="libx264rgb"), []
+    assert len([*Video(path)]) == 8
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
+    with pytest.raises(UserError, match=r"cut off at .* of 7\.0 s"):
+        frames.extend(Video(path))
+    assert 0 < len(frames) < 8
+
+
+def test_metadata_need_not_be_utf8(tmp_path):
+    content = film(path := tmp_path / "a.mkv", scenes(1), codec="libx264rgb").read_bytes()
+    path.write_bytes(content.replace(b"Lavf", b"L\xe4vf"))
+    assert b"Lavf" in content and len([*Video(path)]) == 1
+
+
+def test_sound_may_outlast_the_pictures(tmp_path):
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as file:
+        pictures = file.add_stream("libx264", 25, width=32, height=32)
+        sound = file.add_stream("pcm_s16le", 8000, layout="mono")
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 40_000), np.int16), layout="mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        file.mux([*pictures.encode(av.VideoFrame(32, 32)), *pictures.encode(), *sound.encode(silence)])
+    assert len([*Video(path)]) == 1
+
+
+@pytest.mark.parametrize("rotation", [0, 90, -90, 180])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_frames_are_mirrored_as_the_file_says(tmp_path, rotation, axis):
+    flips = dict(vflip=axis == 0, hflip=axis == 1)
+    (frame,) = Video(film(tmp_path / "selfie.mov", scenes(1), rotation=rotation, **flips))
+    assert np.array_equal(frame.image, np.flip(np.rot90(scenes(1)[0], rotation // 90), axis))
 
 
 def test_a_videos_frames_keep_clear_of_a_folder_of_its_name(tmp_path):
