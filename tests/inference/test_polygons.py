@@ -59,3 +59,14 @@ def test_detections_polygons_lie_in_the_image():
     (square,), nothing = found.polygons
     assert sorted(square.tolist()) == [[20, 10], [20, 16], [28, 10], [28, 16]] and nothing == []
     assert [shape.box for shape in found.shapes(0.5)] == [[20, 10, 28, 16]]
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.sampled_from([0, 1, 2, 5]))
+def test_neighbouring_regions_leave_no_gap_and_do_not_overlap(seed, blur):
+    noise = np.random.default_rng(seed).random((4, 40, 50))
+    labels = ndimage.gaussian_filter(noise, (0, blur, blur)).argmax(0).astype(np.uint8)
+    found = Segmentation(tuple("abcd"), (), labels).polygons
+    drawn = np.array([filled(found.get(name), labels.shape) for name in "abcd"])
+    assert (drawn.sum(0) == 1).all()
+    assert (drawn.argmax(0) == labels).mean() > 0.9

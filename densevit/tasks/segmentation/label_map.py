@@ -12,7 +12,7 @@ from densevit.errors import UserError
 from densevit.evaluation.confusion import WRONG
 from densevit.evaluation.review import Example
 from densevit.tasks.drawing import Overlay
-from densevit.tasks.polygons import polygons_of
+from densevit.tasks.polygons import regions_of
 from densevit.tasks.results import Naming, Result, Shape
 from densevit.tasks.tiling import windows
 
@@ -51,7 +51,7 @@ class Segmentation(Result):
     @property
     def polygons(self) -> dict[str, list[np.ndarray]]:
         """For each class that occurs, [P, 2] corners as x, y for each of its connected regions."""
-        return {name: polygons_of(self[name]) for name in self.names}
+        return {self.classes[label]: parts for label, parts in regions_of(self.labels, self.areas).items()}
 
     @property
     def areas(self) -> dict[int, int]:
@@ -81,8 +81,9 @@ class Segmentation(Result):
 
     def shapes(self, min_score: float) -> list[Shape]:
         """Each connected region. The background is what they leave."""
-        labels = [label for label in self.areas if not is_background(self.classes[label])]
-        return [Shape.of(label, [part]) for label in labels for part in polygons_of(self.labels == label)]
+        regions = regions_of(self.labels, self.areas)
+        labels = [label for label in regions if not is_background(self.classes[label])]
+        return [Shape.of(label, [part]) for label in labels for part in regions[label]]
 
     def summary(self) -> list[dict[str, Any]]:
         return [dict(label=k, name=self.classes[k], pixels=area) for k, area in self.areas.items()]
