@@ -10,6 +10,7 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from densevit.adapt.copies import find_trained, may_leave_out
+from densevit.adapt.host_masks import check_host_masks
 from densevit.configure.overrides import split_datasets
 from densevit.configure.parts import class_counts, require_parts
 from densevit.data.cache import reading_once
@@ -47,6 +48,7 @@ def survey_config(config: Config, names: Sequence[str]) -> tuple[list[Split], Fi
                 findings.include(splits[-1].survey.findings)
             else:
                 _check_host_dataset(dataset, findings)
+                check_host_masks(config, dataset, findings)
     for split in splits:
         _check_heads(config, split, findings)
     for split in splits[1:]:

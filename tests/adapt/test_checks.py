@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 from labelled import bands, build, coco, init, named_boxes, write_coco, write_pairs
 from PIL import Image
@@ -134,3 +136,23 @@ def test_a_users_own_data_set_class_is_left_alone(segmentor):
 
     segmentor.train_dataloader.dataset = dict(type=Plain, size=3)
     assert check_config(segmentor) == []
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([0, 1, 255], None),
+        ([0, 255], "at most one class"),
+        ([0, 1, 7], "the labels 7, outside the 2 classes"),
+        ([(0, 0, 0), (1, 1, 9)], "is in colours"),
+    ],
+)
+def test_the_masks_of_mmsegs_data_sets_are_checked(tmp_path, values, message):
+    write_pairs(tmp_path, bands(values), "images/training", "annotations/training")
+    config = load_config("mmseg::upernet/upernet_r50_4xb4-160k_ade20k-512x512.py", dict(num_classes=2))
+    set_data_root(config, tmp_path)
+    dataset = config.train_dataloader.dataset
+    dataset.update(type="BaseSegDataset", metainfo=dict(classes=["a", "b"]))
+    dataset.pipeline[1] = dict(type="LoadAnnotations")
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        assert check_config(config, ["train"]) == []
