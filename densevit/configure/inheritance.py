@@ -31,7 +31,7 @@ def read_values(path: Path) -> dict[str, Any]:
         own = _run(copy, path, edited) if path.suffix == ".py" else fileio.load(copy)
     own = Config._substitute_base_vars(own, placeholders, edited)
     own = {key: value for key, value in own.items() if key not in ("_base_", "_deprecation_")}
-    return inherit(base.to_dict(), own, edited.to_dict())
+    return inherit(base.to_dict(), own, edited.to_dict(), path)
 
 
 def _stock_values(path: Path) -> dict[str, Any]:

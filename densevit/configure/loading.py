@@ -75,11 +75,11 @@ def load_config(name: str | os.PathLike[str] | Config, options: Mapping[str, Any
     try:
         if isinstance(name, Config):
             accepted = vars(name).get("_as_loaded") or name.to_dict()
-            values = inherit(accepted, {}, name.to_dict())
+            values = inherit(accepted, {}, name.to_dict(), path)
         else:
             values, accepted = ConfigDict(read_values(Path(path))).to_dict(), {}
         if options:
-            values = inherit(values, _nested_options(options, values))
+            values = inherit(values, _nested_options(options, values), path=path)
         if values.get("custom_imports") not in (None, accepted.get("custom_imports")):
             check_keys({"custom_imports": values["custom_imports"]}, accepted)
             import_modules_from_strings(**values["custom_imports"])

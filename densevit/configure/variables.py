@@ -1,11 +1,13 @@
 """Makes a change of a top-level variable, such as `crop_size`, reach the values that a base copied from it.
 
-A copy is known by its value alone, so this also serves a config that has no file behind it.
+A copy is known by its value alone, so this also serves a config that has no file behind it. A value that was
+computed from a variable is known by its formula in a file.
 """
 
 from copy import deepcopy
 from typing import Any
 
+from densevit.configure.formulas import formulas_in
 from densevit.configure.keys import TOP_LEVEL, nearest
 from densevit.configure.merging import (
     ABSENT,
@@ -36,32 +38,58 @@ _SETTINGS = (
 )
 
 
-def inherit(base: Values, own: Values, edited: Values | None = None) -> Values:
+def inherit(base: Values, own: Values, edited: Values | None = None, path: Any = None) -> Values:
     """`own` merged into `base`, whose copies of a changed variable follow it. What `own` sets, stays.
 
     `edited` is a copy of `base` that code has made assignments to. They count as part of `own`.
+    `path` is the config's file, if it has one.
     """
     if edited is not None:
         base = {name: value for name, value in base.items() if name in edited}
         own = chained(difference(base, edited), own)
-    plain = merged(base, own)
     if not base:
-        return plain
+        return merged(base, own)
+    stated, (own, computing) = own, _recomputed(base, own, path)
+    plain = merged(base, own)
     values = deepcopy(base)
     # A restated root counts too: the base's data sets may no longer have the value of its variable.
     changed = [
         name for name in own if name == "data_root" or bare(plain[name]) != bare(base.get(name, ABSENT))
     ]
     for name in sorted(changed, key=lambda name: len(repr(base.get(name)))):  # a part before its whole
-        if name in _EVERYWHERE or not (name in TOP_LEVEL or _is_used(name, plain, base)):
+        if _is_followed(name, plain, base):
             is_copied = _spread(name, merged(values.get(name, ABSENT), own[name]), base, values)
-            if not is_copied and not _is_used(name, plain, base):
+            if not is_copied and name in stated.keys() - computing and not _is_used(name, plain, base):
                 _refuse_idle(name, own, base)
     resolved = merged(values, own)
     for val, test in _TWINS.items():
-        if own.get(val) and test not in own and val in base and bare(base[val]) == bare(base.get(test)):
+        if own.get(val) and test not in stated and val in base and bare(base[val]) == bare(base.get(test)):
             resolved[test] = deepcopy(resolved[val])
     return resolved
+
+
+def _is_followed(name: str, plain: Values, base: Values) -> bool:
+    return name in _EVERYWHERE or not (name in TOP_LEVEL or _is_used(name, plain, base))
+
+
+def _recomputed(base: Values, own: Values, path: Any) -> tuple[Values, set[str]]:
+    """`own` with the values that `base` computed from what it changes, and the variables that those read."""
+    variables = [
+        name for name in own.keys() & base.keys() - {*TOP_LEVEL, "data_root"} if own[name] != base[name]
+    ]
+    plain, read = merged(base, own) if variables else {}, set[str]()
+    changed = {name for name in variables if _is_followed(name, plain, base)}
+    for formula in formulas_in(path) if changed else ():
+        old = find(base, formula.at)
+        if formula.names & changed and old is not ABSENT and bare(formula.value(base)) == bare(old):
+            if (new := formula.value(plain)) is ABSENT or new == old:
+                continue
+            for key in reversed(formula.at):
+                new = {str(key): new}
+            plain = merged(base, own := chained(new, own))
+            read |= formula.names
+            changed |= {formula.at[0]} - {*TOP_LEVEL}
+    return own, read
 
 
 def _spread(name: str, new: Any, base: Values, values: Values) -> bool:

@@ -15,6 +15,7 @@ from densevit.errors import UserError
 ADE, COCO = "mpvit_upernet_ade20k", "mpvit_maskrcnn_coco"
 STOCK_ADE = "mmseg::upernet/upernet_r50_4xb4-160k_ade20k-512x512.py"
 STOCK_COCO = "mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py"
+RTMDET = "mmdet::rtmdet/rtmdet_l_8xb32-300e_coco.py"
 PIPELINE = [dict(type="LoadImageFromFile")]
 
 
@@ -200,3 +201,29 @@ def test_stock_configs_load_as_they_are_and_once_written(stock, stride, tmp_path
         assert ours.to_dict() | dict(auto_scale_lr=None) == theirs | dict(auto_scale_lr=None), path
         write_config(ours, Path(tmp_path, f"{number}.py"))
         assert load_config(tmp_path / f"{number}.py").to_dict() == ours.to_dict(), path
+
+
+@pytest.mark.parametrize("way", ["child", "option", "assignment"])
+def test_computed_values_follow_and_so_do_their_copies(tmp_path, way):
+    def load(base, **values):
+        if way == "child":
+            return load_config(child(tmp_path, base, "\n".join(f"{k} = {v!r}" for k, v in values.items())))
+        config = load_config(base, values if way == "option" else None)
+        config.merge_from_dict(values)
+        return load_config(config)
+
+    yolox = load("mmdet::yolox/yolox_s_8xb8-300e_coco.py", img_scale=(320, 256))
+    assert everywhere(yolox.train_dataloader, "border") == [(-160, -128)]
+    rtmdet = load(RTMDET, base_lr=0.2)
+    assert (rtmdet.optim_wrapper.optimizer.lr, rtmdet.param_scheduler[1].eta_min) == (0.2, 0.2 * 0.05)
+    panoptic = "mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic.py"
+    assert load(panoptic, num_stuff_classes=3).model.panoptic_head.loss_cls.class_weight == [1.0] * 83 + [0.1]
+
+
+def test_a_computed_value_that_was_set_since_stays():
+    own = {"param_scheduler.1.eta_min": 0.003}
+    for config in (
+        load_config(RTMDET, own | dict(base_lr=0.2)),
+        load_config(load_config(RTMDET, own), dict(base_lr=0.2)),
+    ):
+        assert config.param_scheduler[1].eta_min == 0.003
