@@ -204,7 +204,7 @@ def survey(file, words=("",)):
         warnings.catch_warnings(action="ignore"),
         file.open("a", buffering=1) as lines,
     ):
-        for name in sorted(stock_names(), key=lambda name: name in results[WAYS[-1]]):  # untried first
+        for name in stock_names():
             ways = [way for way in WAYS if results[way].get(name) != ""]
             if not ways or not any(word in name for word in words):
                 continue
