@@ -30,6 +30,7 @@ from densevit.errors import UserError
 from densevit.inference.batching import Key, batch_size, batches
 from densevit.inference.outputs import images_in, is_video, refuse_empty
 from densevit.inference.video import Frame, Video
+from densevit.layers.convolutions import allow_packing
 from densevit.models.build import building, scope_of
 from densevit.ops import backend
 from densevit.tasks import task_of
@@ -94,6 +95,8 @@ class Predictor:
             self._predict = partial(_predict, self.task, self.naming)
             self._backend = partial(backend.using, "torch") if eager else nullcontext
             compilation = "off" if eager or not compile else "blocks" if compile is True else str(compile)
+            if compilation in ("off", "auto"):
+                allow_packing(self.model)
             with self._backend():
                 self._accelerator = Accelerator(
                     self.model,

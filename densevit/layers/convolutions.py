@@ -1,7 +1,17 @@
 """ResNet's convolutions."""
 
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor, nn
+
+from densevit.ops.cpu.bands import is_hooked
+from densevit.ops.cpu.packed import pack
+
+# Each layer's packed form, and what it was made from. It cannot be copied or saved, so no layer holds it.
+_PACKED: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def conv(channels: int, width: int, kernel: int = 1, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
@@ -32,3 +42,24 @@ class FoldedConv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight * self.scale, self.shift)
+
+    def packed(self, example: Tensor) -> Any:
+        """This layer as a function of `ops.cpu.packed`, where `may_pack` allows it."""
+        tensors = self.weight, self.scale, self.shift
+        source = example.dtype, [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+        if _PACKED[self][0] != source:
+            settings: Any = self.padding, self.stride, self.dilation
+            _PACKED[self] = source, pack(self.weight * self.scale, self.shift, example, *settings)
+        return _PACKED[self][1]
+
+
+def allow_packing(model: nn.Module) -> None:
+    """For a model that only predicts. A change of weights through `.data`, as by an EMA, would go unseen."""
+    for layer in model.modules():
+        if type(layer) is FoldedConv and not layer.weight.is_inference():  # or it has no version
+            _PACKED[layer] = None, None
+
+
+def may_pack(modules: Iterable[nn.Module], passive: tuple[type, ...]) -> bool:
+    """Whether none has a hook, and each is of a `passive` type or has been allowed to be packed."""
+    return all((type(each) in passive or each in _PACKED) and not is_hooked(each) for each in modules)

@@ -10,7 +10,10 @@ from onnx_ir.passes import common as passes
 PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _POSITIONS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0}  # the input that says where
 # These take their first input in whichever type it has.
-_MOVES = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Shape")
+_MOVES = (
+    "MaxPool", "Resize", "Gather", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice",
+    "Split", "Shape",
+)  # fmt: skip
 # These are narrow if all that they read is, or is a bias or a number.
 _ELEMENTWISE = ("Add", "Mul", "Div", "Erf", "Relu", "HardSwish", "Concat")
 
@@ -53,7 +56,9 @@ def narrowed(model: ir.Model, dtype: ir.DataType = ir.DataType.FLOAT16) -> ir.Mo
         return casts[value]
 
     for node in list(graph):
-        is_narrow = node in allowed and _suits(node, narrow)
+        # OpenVINO makes one kernel, with a softmax in float32, of an attention that has no Cast within.
+        is_fused = dtype == ir.DataType.BFLOAT16 and _is_within_attention(node) and node.inputs[0] in narrow
+        is_narrow = node in allowed and (is_fused or _suits(node, narrow))
         for index, value in enumerate(node.inputs):
             wants_narrow = is_narrow and (index == 0 or node.op_type not in _MOVES)
             if value and wants_narrow != (value in narrow):
@@ -64,6 +69,14 @@ def narrowed(model: ir.Model, dtype: ir.DataType = ir.DataType.FLOAT16) -> ir.Mo
     return passes.RemoveUnusedNodesPass()(model).model
 
 
+def _is_within_attention(node: ir.Node) -> bool:
+    """Whether it is a softmax that gives a product its weights, or adds a bias to that softmax's logits."""
+    readers = node.successors()
+    if node.op_type == "Add":
+        return [reader.op_type for reader in readers] == ["Softmax"] and _is_within_attention(readers[0])
+    return node.op_type == "Softmax" and [reader.op_type for reader in readers] == ["MatMul"]
+
+
 def _suits(node: ir.Node, narrow: set[ir.Value]) -> bool:
     inputs = [value for value in node.inputs if value]
     if any(value.is_graph_output() for value in node.outputs):
@@ -72,6 +85,14 @@ def _suits(node: ir.Node, narrow: set[ir.Value]) -> bool:
         return not any(source.op_type == "DequantizeLinear" for source in node.predecessors())
     if node.op_type in _MOVES:
         return inputs[0] in narrow
+    if node.op_type == "Concat" and inputs[0] in narrow and _is_padding(node):
+        return True
     others = [get_const_tensor(value) for value in inputs if value not in narrow]
     are_small = all(other is not None and len(other.shape) <= 1 for other in others)
     return node.op_type in _ELEMENTWISE and are_small and len(others) < len(inputs)
+
+
+def _is_padding(concat: ir.Node) -> bool:
+    """Whether it adds a token for a Gather to pad windows with."""
+    sources = [source.op_type for source in concat.predecessors()]
+    return sources[1:] == ["Expand"] and all(reader.op_type in _MOVES for reader in concat.successors())

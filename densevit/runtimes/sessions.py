@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from densevit.runtimes.libraries import library
+from densevit.runtimes.winograd import use_winograd
 
 Session = Callable[[np.ndarray], dict[str, np.ndarray]]
 
@@ -61,7 +62,13 @@ def _openvino(graph: bytes | str, hint: str) -> Session:
     )
     names = [output.get_node().get_friendly_name().partition("/")[0] for output in model.outputs]
 
-    general = core.compile_model(model, "CPU", settings)
+    def compile_for(shape: Any) -> Any:
+        copy = model.clone()
+        copy.reshape(shape)
+        use_winograd(copy)
+        return core.compile_model(copy, "CPU", settings)
+
+    general = compile_for(model.input().get_partial_shape())
     calls: Counter[tuple[int, ...]] = Counter()
     tried: dict[tuple[int, ...], Any] = {}
 
@@ -74,9 +81,7 @@ def _openvino(graph: bytes | str, hint: str) -> Session:
         outputs = infer(tried.get(images.shape, general), images)
         calls[images.shape] += 1
         if not tried and calls[images.shape] > 1 and model.is_dynamic():
-            fixed = model.clone()
-            fixed.reshape(list(images.shape))
-            special = core.compile_model(fixed, "CPU", settings)
+            special = compile_for(list(images.shape))
             tried[images.shape] = special if _agree(infer(special, images), outputs) else general
         return outputs
 

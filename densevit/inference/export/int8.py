@@ -25,7 +25,8 @@ from densevit.runtimes.narrowing import PRODUCTS, roundable
 
 PARTS = 8  # runs of layers with as much work, each of which is in INT8 or not
 PARTS_TRIED = (8, 7, 6, 4, 2)
-LEFT_OUT = 0.05  # the cheapest layers, up to this share of the work, would add error and save no time
+# The cheapest layers would add error and save no time: up to this share, of those with fewer multiplications.
+LEFT_OUT, WORTH_QUANTISING = 0.05, 1e8
 RANKING_IMAGES = 4
 
 
@@ -34,19 +35,20 @@ def forms(path: Path, images: Sequence[np.ndarray]) -> Iterator[tuple[str, ir.Mo
     # NNCF finds some constants only among the weights.
     lifting = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
     wide = ir.to_proto(ir.external_data.load_to_model(lifting(ir.load(path)).model))
-    shares = _shares_of_work(wide, images[0])
-    parts = _parts(shares)
+    work = _work(wide, images[0])
+    parts = _parts(work)
     quantised = _signed(_calibrated(wide, [layer for part in parts for layer in part], images))
     for count in dict.fromkeys(min(count, len(parts)) for count in PARTS_TRIED):
         kept = [layer for part in parts[:count] for layer in part]
-        yield f"int8 for {sum(map(shares.__getitem__, kept)):.0%} of the work", _keeping(quantised, kept)
+        share = sum(map(work.__getitem__, kept)) / sum(work.values())
+        yield f"int8 for {share:.0%} of the work", _keeping(quantised, kept)
         if count == len(parts):
             wanted = _responses(ir.from_proto(wide), images)
             parts.sort(key=lambda part: np.abs(_responses(_keeping(quantised, part), images) - wanted).mean())
 
 
-def _shares_of_work(wide: onnx.ModelProto, image: np.ndarray) -> dict[str, float]:
-    """Each layer that suits INT8, in order, and its share of their multiplications."""
+def _work(wide: onnx.ModelProto, image: np.ndarray) -> dict[str, int]:
+    """Each layer that suits INT8, in order, and its multiplications."""
     model = ir.from_proto(wide)
     allowed = roundable(model.graph)
     depths = {node: depth for node in model.graph if node in allowed and (depth := _depth(node))}
@@ -58,8 +60,7 @@ def _shares_of_work(wide: onnx.ModelProto, image: np.ndarray) -> dict[str, float
         model.graph.outputs.append(size)
     session = sessions.start(sessions.ONNX_RUNTIME, ir.to_proto(model).SerializeToString())
     sizes = session(image.astype(np.float32))
-    work = {str(node.name): depth * int(sizes[f"size of {node.name}"]) for node, depth in depths.items()}
-    return {layer: each / sum(work.values()) for layer, each in work.items()}
+    return {str(node.name): depth * int(sizes[f"size of {node.name}"]) for node, depth in depths.items()}
 
 
 def _depth(node: ir.Node) -> int:
@@ -78,12 +79,13 @@ def _depth(node: ir.Node) -> int:
     return shape[node.attributes.get_int("transB", 0)] if len(shape) == 2 else 0
 
 
-def _parts(shares: dict[str, float]) -> list[list[str]]:
-    rising = sorted(shares, key=shares.__getitem__)
-    cheap = rising[: np.searchsorted(np.cumsum([shares[layer] for layer in rising]), LEFT_OUT)]
-    layers = [layer for layer in shares if layer not in cheap]
-    work = np.array([shares[layer] for layer in layers])
-    places = (PARTS * (work.cumsum() - work / 2) / work.sum()).astype(int)
+def _parts(work: dict[str, int]) -> list[list[str]]:
+    rising = sorted(work, key=work.__getitem__)
+    totals = np.cumsum([work[layer] for layer in rising])
+    cheap = rising[: np.searchsorted(totals, LEFT_OUT * totals[-1])]
+    layers = [layer for layer in work if layer not in cheap or work[layer] >= WORTH_QUANTISING]
+    kept = np.array([work[layer] for layer in layers])
+    places = (PARTS * (kept.cumsum() - kept / 2) / kept.sum()).astype(int)
     return [[*compress(layers, places == place)] for place in np.unique(places)]
 
 

@@ -71,6 +71,11 @@ def _power(base: Tensor, exponent: Any) -> Any:
     return int(base) ** exponent if is_scale else base**exponent
 
 
+def _to(x: Tensor, *target: Any, **options: Any) -> Tensor:
+    """A Cast that changes nothing would still keep a narrower graph from having its type there."""
+    return x if len(target) == 1 and target[0] is x.dtype and not options else x.to(*target, **options)
+
+
 def _layer_norm(x: Tensor, normalized_shape: Sequence[Any], *rest: Any, **options: Any) -> Tensor:
     return F.layer_norm(x, [int(size) for size in normalized_shape], *rest, **options)
 
@@ -136,6 +141,7 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.reshape: _reshape,
     Tensor.split: _split,
     Tensor.tensor_split: _tensor_split,
+    Tensor.to: _to,
     Tensor.__pow__: _power,
     F.adaptive_avg_pool2d: adaptive_average,
     F.conv2d: _conv2d,

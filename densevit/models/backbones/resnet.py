@@ -6,21 +6,23 @@ follow the counts.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.resnet import convert_resnet, fold_norms
 from densevit.errors import UserError, unknown_name
-from densevit.layers.convolutions import FoldedConv, conv
+from densevit.layers.convolutions import FoldedConv, conv, may_pack
 from densevit.layers.residual import Residual, add_branch, drop_path_rates
 from densevit.layers.sasa import SASA, BlockAttention
 from densevit.models.backbones.base import Weights
 from densevit.models.backbones.residual_network import ResidualNetwork, norm_layer
+from densevit.ops.cpu import packed
 from densevit.registry import MODELS
 
 Layer = Callable[..., nn.Module]
@@ -39,6 +41,7 @@ class Bottleneck(Residual):
     """ReLU(shortcut + branch), made of the given kinds of convolution and norm."""
 
     branch: Any
+    shortcut: Any
 
     def __init__(
         self, inputs: int, width: int, stride: int, dilation: int, conv: Layer, norm: Layer, drop_path: float
@@ -49,7 +52,7 @@ class Bottleneck(Residual):
             conv3=conv(width, 4 * width), bn3=norm(4 * width),
         )  # fmt: skip
         super().__init__("conv", nn.Identity(), nn.Sequential(branch), drop_path)
-        self.shortcut: nn.Module = nn.Identity()
+        self.shortcut = nn.Identity()
         if stride != 1 or inputs != 4 * width:
             self.shortcut = nn.Sequential(conv(inputs, 4 * width, 1, stride), norm(4 * width))
 
@@ -57,6 +60,17 @@ class Bottleneck(Residual):
         if self.training and (isinstance(self.drop_path, Tensor) or self.drop_path):
             return add_branch(self.shortcut(x), self.branch(x), self.drop_path).relu_()
         return self.branch(x).add_(self.shortcut(x)).relu_()
+
+    def predict_(self, x: Tensor) -> Tensor:
+        """`forward` on packed weights. Without a convolution in the shortcut, it overwrites `x`."""
+        y = x
+        for layer in (self.branch.conv1, self.branch.conv2):
+            y = layer.packed(y)(y, "relu")
+        total = x if isinstance(self.shortcut, nn.Identity) else self.shortcut[0].packed(x)(x)
+        return self.branch.conv3.packed(y).add_relu_(total, y)
+
+
+_PASSIVE = (Bottleneck, nn.Sequential, nn.ModuleList, nn.Identity, nn.ReLU)
 
 
 @MODELS.register_module()
@@ -119,6 +133,17 @@ class ResNet(ResidualNetwork):
                 inputs = channels[stage]
             self.stages.append(blocks)
         self.freeze()
+
+    def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
+        if self.training or not (packed.suits(images) and may_pack(self.stages.modules(), _PASSIVE)):
+            yield from super().forward_stages(images)
+            return
+        x = self.stem(images.contiguous(memory_format=torch.channels_last))
+        for stage in self.stages:
+            x = x.clone() if isinstance(stage[0].shortcut, nn.Identity) else x  # it has been handed out
+            for block in stage:
+                x = block.predict_(x)
+            yield x
 
     def convert_weights(self, state: State) -> State:
         state = convert_resnet(state)

@@ -17,6 +17,7 @@ from densevit.layers.recompute import recompute
 from densevit.layers.sync_batch_norm import SyncBatchNorm
 from densevit.models.segmentation.losses import pixel_losses
 from densevit.models.segmentation.region_losses import mended_losses
+from densevit.ops import backend
 from densevit.ops.convolutions import conv3x3
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
@@ -71,6 +72,13 @@ class UPerHead(CoarseLossHead, decode_heads.UPerHead):
             levels.insert(0, _finish(smooth, conv3x3(merged, smooth.conv.weight, smooth.conv.bias)))
         del merged
         return self._fuse(self.fpn_bottleneck, levels)
+
+    def cls_seg(self, features: Tensor) -> Tensor:
+        if not backend.is_exporting():
+            return super().cls_seg(features)
+        # The fusion leaves its channels last, and a runtime would transpose them for a convolution.
+        weight, bias = self.conv_seg.weight.flatten(1), self.conv_seg.bias
+        return F.linear(features.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
 
     def _fuse(self, block: ConvModule, levels: list[Tensor]) -> Tensor:
         """`block` on all levels, resized to the first and concatenated. Empties the list to free them."""

@@ -31,7 +31,7 @@ def in_bands(halo: int = 0) -> Callable:
         @wraps(forward)
         def banded(mlp: Any, x: Tensor) -> Tensor:
             # MPViT's tokens have an axis of paths too, and its grouped products lose by bands.
-            if not backend.is_eager_cpu(x) or x.ndim != 4 or any(map(_is_hooked, mlp.children())):
+            if not backend.is_eager_cpu(x) or x.ndim != 4 or any(map(is_hooked, mlp.children())):
                 return forward(mlp, x)
             per_row = x.shape[2] * mlp.fc1.out_features
             least = 20 if halo else -(-LEAST_TOKENS // x.shape[2])
@@ -48,7 +48,7 @@ def in_bands(halo: int = 0) -> Callable:
     return decorate
 
 
-def _is_hooked(layer: Any) -> bool:
+def is_hooked(layer: Any) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
 
 

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 # The paper's B^T, G and A^T.
-_MIX_INPUTS = [
+MIX_INPUTS = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
     [0, 4, -4, -1, 1, 0],
@@ -21,7 +21,7 @@ _MIX_INPUTS = [
     [0, 2, -1, -2, 1, 0],
     [0, 4, 0, -5, 0, 1],
 ]
-_MIX_KERNEL = [
+MIX_KERNEL = [
     [1 / 4, 0, 0],
     [-1 / 6, -1 / 6, -1 / 6],
     [-1 / 6, 1 / 6, -1 / 6],
@@ -29,7 +29,7 @@ _MIX_KERNEL = [
     [1 / 24, -1 / 12, 1 / 6],
     [0, 0, 1],
 ]
-_MIX_OUTPUTS = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+MIX_OUTPUTS = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
 # Below these, mixing the rows or the kernel costs more than it saves.
 LEAST_CHANNELS, LEAST_PIXELS = 256, 2048
@@ -63,7 +63,7 @@ class _Winograd(torch.autograd.Function):
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:
     """[B, H, W, I] to [B, H, W, O]."""
     outputs, inputs = weight.shape[:2]
-    kernels = x.new_tensor(_MIX_KERNEL) @ weight.permute(2, 0, 3, 1).reshape(3, -1)
+    kernels = x.new_tensor(MIX_KERNEL) @ weight.permute(2, 0, 3, 1).reshape(3, -1)
     kernels = kernels.view(6, outputs, 1, 3, inputs).permute(0, 1, 4, 2, 3)
     result = x.new_empty(*x.shape[:3], outputs)
     for image, rows in _bands(x, BAND_PIXELS):
@@ -72,14 +72,14 @@ def _convolve(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _convolve_band(image: Tensor, rows: slice, kernels: Tensor) -> Tensor:
-    mixed = _mixed(image, rows, image.new_tensor(_MIX_INPUTS))
+    mixed = _mixed(image, rows, image.new_tensor(MIX_INPUTS))
     groups, width = mixed.shape[3:]
     products = image.new_empty(groups, 6, width, kernels.shape[1])
     for index, kernel in enumerate(kernels):
         products[:, index] = F.conv2d(mixed[index], kernel, padding=(0, 1))[0].permute(1, 2, 0)
     del mixed
     return (
-        image.new_tensor(_MIX_OUTPUTS)
+        image.new_tensor(MIX_OUTPUTS)
         .expand(groups, 4, 6)
         .bmm(products.flatten(2))
         .view(4 * groups, width, -1)
@@ -90,12 +90,12 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     outputs, inputs = grad.shape[3], x.shape[3]
     totals = x.new_zeros(6, outputs, 1, 3, inputs)
     for image, rows in _bands(x, 2 * BAND_PIXELS):
-        mixed = _mixed(x[image], rows, x.new_tensor(_MIX_INPUTS))
-        grads = _mixed(grad[image], rows, x.new_tensor(_MIX_OUTPUTS).T)
+        mixed = _mixed(x[image], rows, x.new_tensor(MIX_INPUTS))
+        grads = _mixed(grad[image], rows, x.new_tensor(MIX_OUTPUTS).T)
         for total, *pair in zip(totals.permute(0, 1, 4, 2, 3), grads, mixed, strict=True):
             settings = None, [1, 1], [0, 1], [1, 1], False, [0, 0], 1, [False, True, False]
             total += torch.ops.aten.convolution_backward(*pair, total, *settings)[1]
-    return (x.new_tensor(_MIX_KERNEL).T @ totals.view(6, -1)).view(3, outputs, 3, inputs).permute(1, 3, 0, 2)
+    return (x.new_tensor(MIX_KERNEL).T @ totals.view(6, -1)).view(3, outputs, 3, inputs).permute(1, 3, 0, 2)
 
 
 def _bands(x: Tensor, pixels: int) -> Iterator[tuple[int, slice]]:

@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 
-def enlarged_convolution(coarse: Tensor, kernel: Tensor, size: torch.Size, align_corners: bool) -> Tensor:
-    """conv(resize(coarse, size), kernel) on NCHW maps: the taps, then one product along each axis."""
+def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tensor) -> Tensor:
+    """fine + conv(resize(coarse), kernel) on NCHW maps: the taps, then one product along each axis.
+
+    The sum has its channels last, as the products do, so that no map is transposed between two levels.
+    """
     outputs, side = int(kernel.shape[0]), int(kernel.shape[2])
-    (batch, _, h, w), (height, width) = coarse.shape, size
-    tokens = coarse.permute(0, 2, 3, 1)
+    fine, tokens = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
+    (batch, h, w, _), (_, height, width, _) = tokens.shape, fine.shape
     across = _shifted_resize(w, width, side, align_corners).flatten(1)
     rows = [
         across @ (tokens @ kernel[:, :, row].permute(1, 2, 0).flatten(1)).reshape(batch, h, -1, outputs)
@@ -16,7 +19,7 @@ def enlarged_convolution(coarse: Tensor, kernel: Tensor, size: torch.Size, align
     ]
     down = _shifted_resize(h, height, side, align_corners).transpose(1, 2).flatten(1)
     total = down @ torch.cat(rows, dim=1).flatten(2)
-    return total.reshape(batch, height, width, outputs).permute(0, 3, 1, 2)
+    return (fine + total.reshape(batch, height, width, outputs)).permute(0, 3, 1, 2)
 
 
 def _shifted_resize(source: int, target: int, side: int, align_corners: bool) -> Tensor:
