@@ -20,12 +20,14 @@ from untrained import save_untrained
 
 import densevit
 from densevit import cli
+from densevit.checkpoints.detr import COCO_ROWS, UNUSED_COCO_IDS
 from densevit.checkpoints.published import metafile_weights, shipped_weights
 from densevit.checkpoints.reading import mirrored
 from densevit.configure.loading import find_config, load_config, shipped_configs
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import test_set_of as set_of
 from densevit.configure.weights import published_weights
+from densevit.engine.training.starting import initialise
 from densevit.models.backbones import catalogue
 from densevit.models.build import build_model, scope_of
 from densevit.tasks import task_of
@@ -299,3 +301,48 @@ def test_training_does_without_it_only_if_init_chose_it(answer, server, tmp_path
         train(config, tmp_path / "named", "--pretrained", MASK_RCNN, load_from_optional=True, **options)
     with pytest.raises(SystemExit, match="Could not download"):
         train(config, tmp_path / "own", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "side", "layers"), [("rfdetr_nano_coco", 384, 2), ("rfdetr_seg_nano_coco", 312, 4)]
+)
+def test_rfdetr_predicts_as_transformers_and_starts_a_fitted_config(name, side, layers, hub, tmp_path):
+    import transformers
+
+    masks, by_id = "seg" in name, dict(zip(COCO_ROWS, CocoDataset.METAINFO["classes"], strict=False))
+    sizes = dict(hidden_size=384, num_attention_heads=6, image_size=side, out_indices=[3, 6, 9, 12])
+    backbone = transformers.RfDetrDinov2Config(
+        **sizes, patch_size=12 if masks else 16, num_windows=1 if masks else 2
+    )
+    options = dict(decoder_layers=layers, decoder_n_points=2, num_queries=100 if masks else 300)
+    labels = {row: by_id.get(row, "N/A") for row in range(91)}
+    kind = transformers.RfDetrForInstanceSegmentation if masks else transformers.RfDetrForObjectDetection
+    peer = scramble(
+        kind(transformers.RfDetrConfig(backbone_config=backbone, id2label=labels, **options))
+    ).eval()
+    for layer in (peer.model if masks else peer).modules():  # training silences the ids that name no class
+        if isinstance(layer, torch.nn.Linear) and layer.out_features == 91:
+            layer.bias.data[list(UNUSED_COCO_IDS)] = -100
+    processor = transformers.RfDetrImageProcessor(size=dict(height=side, width=side))
+    for part in (peer, processor):
+        part.save_pretrained(tmp_path / "saved")
+    repository = shipped_weights()[name].source.removeprefix("hf:")
+    hub.files |= {
+        f"/{repository}/resolve/main/{file.name}": file.read_bytes() for file in tmp_path.glob("saved/*")
+    }
+
+    pixels = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+    with torch.no_grad():
+        outputs = peer(**processor(pixels, return_tensors="pt"))
+    [wanted] = processor.post_process_object_detection(outputs, 0, [(side, side)])
+    found = densevit.Predictor(name, device="cpu")(pixels)[:10]
+    assert found.names == [labels[label] for label in wanted["labels"][:10].tolist()]
+    np.testing.assert_allclose(found.scores, wanted["scores"][:10], atol=1e-4)
+    np.testing.assert_allclose(found.boxes, wanted["boxes"][:10].clamp(0, side), atol=1e-2)
+
+    write_coco(tmp_path / "boxes", coco())
+    config = load_config(densevit.init(name, tmp_path / "own.py", data_root=tmp_path / "boxes", size=192))
+    initialise(model := build_model(config), config.load_from, config)
+    trained = peer.model if masks else peer
+    assert model.decoder.heads.boxes[0].weight.equal(trained.bbox_embed.layers[0].weight)

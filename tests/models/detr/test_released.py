@@ -58,7 +58,7 @@ def test_logits_and_boxes_equal_transformers_alone_and_padded(shared, dtype):
 
 
 def test_box_ap_equals_transformers(shared, tmp_path):
-    metrics = score("detr_r50_coco", tmp_path, WEIGHTS, "--data-root", shared / "data/coco")
+    metrics = densevit.test("detr_r50_coco", data_root=shared / "data/coco", work_dir=tmp_path, device="cpu")
     assert metrics["coco/bbox_mAP"] == pytest.approx(0.4659, abs=0.005)
 
 
