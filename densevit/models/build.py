@@ -8,7 +8,7 @@ from typing import Any
 
 from mmengine import Config
 from mmengine.model import BaseModel, revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import MODELS, DefaultScope, Registry
 
 from densevit.console import log_to_file
 from densevit.errors import UserError
@@ -45,6 +45,11 @@ def for_one_process(options: Any) -> Any:
         kept = {key: value for key, value in options.items() if key not in ("group", "stats_mode")}
         return type(options)(kept, type="SyncBN")
     return type(options)({key: for_one_process(value) for key, value in options.items()})
+
+
+def build_part(part: Any, registry: Registry) -> Any:
+    """A part that a config describes, or that the caller has built already."""
+    return registry.build(dict(part)) if isinstance(part, Mapping) else part
 
 
 def build_model(config: Config) -> BaseModel:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from densevit.checkpoints.detr import convert_detr
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError
+from densevit.models.build import build_part
 from densevit.models.detection.graphs import padded
 from densevit.models.detr.base import QueryDetector
 from densevit.models.detr.heads import PredictionHeads, detections
 from densevit.models.detr.loss import HungarianLoss
-from densevit.models.detr.parts import build_part
 from densevit.models.detr.positions import padding_mask
 from densevit.models.detr.samples import targets_of, unpadded_sizes
 from densevit.models.detr.transformer import DETRTransformer

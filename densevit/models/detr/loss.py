@@ -9,9 +9,9 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
 from densevit.errors import UserError, unknown_name
+from densevit.models.build import build_part
 from densevit.models.detr.masks import Masks, mask_losses
 from densevit.models.detr.matcher import HungarianMatcher, Matches, Targets, focal_change, focal_miss
-from densevit.models.detr.parts import build_part
 from densevit.ops.box_distances import box_distances
 from densevit.registry import MODELS
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.rfdetr import convert_rfdetr, first_groups, stated_options
 from densevit.errors import UserError
+from densevit.models.build import build_part
 from densevit.models.detection.graphs import padded
 from densevit.models.detection.sampling import have_masks
 from densevit.models.detr.base import QueryDetector
@@ -21,7 +22,6 @@ from densevit.models.detr.detector import Part
 from densevit.models.detr.loss import HungarianLoss
 from densevit.models.detr.masks import Masks
 from densevit.models.detr.matcher import HungarianMatcher
-from densevit.models.detr.parts import build_part
 from densevit.models.detr.samples import targets_of
 from densevit.models.rfdetr.backbone import WindowedDINOv2
 from densevit.models.rfdetr.decoder import Decoded, Decoder, DecoderLayer
