@@ -103,15 +103,9 @@ def format_of_one(path: str) -> str | None:
     """The format of a text file that labels one image. An empty file could be YOLO's."""
     head, suffix = head_of(path), suffix_of(path)
     if suffix == ".txt":
-        return (
-            "yolo"
-            if _YOLO_LINE.search(head)
-            else "text"
-            if _PIXEL_BOX.search(head)
-            else None
-            if head.strip()
-            else ""
-        )
+        if not head.strip():
+            return ""
+        return "yolo" if _YOLO_LINE.search(head) else "text" if _PIXEL_BOX.search(head) else None
     if suffix == ".xml":
         return "voc" if re.search(rb"<annotation[\s>]", head, re.IGNORECASE) else None
     return (

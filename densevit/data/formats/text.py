@@ -42,10 +42,8 @@ def object_of(fields: list[str], columns: str) -> Object:
     if len(fields) < len(names):
         raise ValueError(f"the line {' '.join(fields)[:200]!r} lacks some of {columns}")
     cells = dict(zip(names, fields, strict=False))
-    name, numbers = (
-        cells.get("class", UNNAMED),
-        [float(cells[key]) for key in BOXES.get(form, QUADRILATERAL).split(",")],
-    )
+    name = cells.get("class", UNNAMED)
+    numbers = [float(cells[key]) for key in BOXES.get(form, QUADRILATERAL).split(",")]
     return box_of(name, form, *numbers) if form in BOXES else outlined(name, [numbers])
 
 

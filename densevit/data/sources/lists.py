@@ -66,10 +66,8 @@ class ListReader:
             stems = {path.rpartition(".")[0] for path in (sample.image, "" if sample.entry else sample.label)}
             for ending in {ending for stem in stems - {""} for ending in endings(stem)}:
                 self.by_ending[ending].append(index)
-            if (
-                len(numbers := re.findall(r"\d{1,18}", sample.image.rpartition("/")[2].rpartition(".")[0]))
-                == 1
-            ):
+            numbers = re.findall(r"\d{1,18}", sample.image.rpartition("/")[2].rpartition(".")[0])
+            if len(numbers) == 1:
                 self.by_number[int(numbers[0])].append(index)
 
     def find(self, rows: list[Row]) -> tuple[list[int], list[str]]:
