@@ -164,7 +164,7 @@ def load_start(
 
 def _is_same_architecture(result: StateMatch) -> bool:
     """Whether the backbone fits, and beside it one side has no kind of layer that the other lacks."""
-    if StateMatch(*(_part(state, True) for state in (result.own, result.given)), result.optional).fault():
+    if StateMatch(_part(result.own, True), _part(result.given, True), result.optional).fault():
         return False
     own, given = (
         {

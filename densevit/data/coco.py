@@ -35,9 +35,9 @@ class CocoDataset(CheckedDataset):
 
     unit = "objects"
 
-    def __init__(self, ignore_boxed: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, ignore_boxed: bool = False, **kwargs: Any) -> None:
         self.ignore_boxed = ignore_boxed
-        super().__init__(**kwargs)
+        super().__init__(*args, **kwargs)
 
     @staticmethod
     def benchmark() -> dict[str, Any]:
@@ -60,7 +60,7 @@ class CocoDataset(CheckedDataset):
 
     def prepare_data(self, idx: int) -> Any:
         """Every step keeps the labels in line with the objects, so a negative one marks a box on its way."""
-        info = dict(self.get_data_info(idx), is_checked=True)
+        info = self.get_data_info(idx) | dict(is_checked=True)
         if not any(getattr(step, "with_mask", False) for step in self.pipeline.transforms):
             return self.pipeline(info)
         info["instances"] = [

@@ -31,7 +31,7 @@ from densevit.layers.sync_batch_norm import synchronise
 from densevit.models.build import building, for_one_process
 from densevit.tasks import task_of
 
-_IGNORED = ("activation_checkpointing", "compile", "efficient_conv_bn_eval", "runner_type")
+_IGNORED = ("activation_checkpointing", "compile", "efficient_conv_bn_eval")  # these change no result
 _PASSED_ON = ("custom_hooks", "data_preprocessor", "env_cfg", "log_level", "default_scope")
 
 
@@ -44,6 +44,10 @@ class Runner(mmengine.runner.Runner):
     def __init__(
         self, config: Config, device: torch.device, seed: int | None = None, model: nn.Module | None = None
     ) -> None:
+        if (kind := config.get("runner_type")) not in (None, "Runner", mmengine.runner.Runner):
+            raise UserError(
+                f"The config has runner_type={kind}. Remove it, or run that with mmengine's tools."
+            )
         self.device = device
         self.folder = WorkFolder(config.work_dir)
         # The Runner formats the config four times, and yapf takes a second for each.

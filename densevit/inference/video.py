@@ -42,12 +42,14 @@ class Video:
             for number, frame in enumerate(self._decoded(file, stream)):
                 start = frame.time if start is None else start
                 # Raw streams have no times, and joined recordings may go back in time.
-                stated = time if frame.time is None else frame.time - start
+                stated = time if frame.time is None else frame.time - (start or 0)
                 time = stated if stated > time else time + 1 / float(self.rate)
                 if frame.rotation != rotation:  # a frame whose side data is read waits for the collector
                     rotation, matrix = frame.rotation, frame.side_data.get("DISPLAYMATRIX")
                     across, down = (
-                        np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].T if matrix else np.eye(2)
+                        np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].T
+                        if matrix
+                        else np.eye(2)
                     )
                 pixels = frame.to_ndarray(format="gray" if self.grey else "rgb24")
                 pixels = pixels if abs(across[0]) >= abs(across[1]) else pixels.swapaxes(0, 1)

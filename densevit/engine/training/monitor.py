@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from statistics import fmean
+from typing import Any
 
 import torch
 from mmengine.visualization import Visualizer
 from torch import Tensor, distributed
 
+from densevit.configure.parts import as_list
 from densevit.console import Progress, log_to_file, warn
 from densevit.engine.step import TrainStep
 from densevit.engine.training.delayed_scalars import DelayedScalars
@@ -19,6 +21,23 @@ MOST_SKIPS = 20
 GPU_DELAY = 2
 # However slow the steps and however long the log interval, a line appears after this many seconds.
 LONGEST_SILENCE = 60
+
+
+def check_schedule(schedulers: Any, state: TrainState) -> None:
+    """Refuses a decay to a rate of 0 that leaves more than a twentieth of the run."""
+
+    def share(each: Any) -> float:
+        return each.end / (state.max_epochs if each.by_epoch else state.max_iters * state.stride)
+
+    rates = [each for each in as_list(schedulers) if getattr(each, "param_name", None) == "lr"]
+    if rates and share(last := max(reversed(rates), key=share)) < 0.95:
+        floors = [getattr(last, key, None) for key in ("eta_min", "eta_min_ratio", "end_factor")]
+        has_fallen = getattr(last, "T_max", 0) in (0, last.end - last.begin)
+        if 0 in floors and not any(floors) and has_fallen:
+            raise UserError(
+                f"param_scheduler lowers the learning rate to 0 after {share(last):.0%} of the run. "
+                "Raise its last `end`, and any `T_max`, to the length in train_cfg."
+            )
 
 
 class Monitor:

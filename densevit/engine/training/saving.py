@@ -16,11 +16,13 @@ from densevit.console import say, warn
 from densevit.engine.training.history import headline
 from densevit.engine.training.state import TrainState
 from densevit.engine.work_folder import WorkFolder
-from densevit.errors import unknown_name
+from densevit.errors import UserError, unknown_name
 
 # However long the config's interval, a kill loses no more seconds of work than this.
 LONGEST_UNSAVED = 30 * 60
-_READ = {"type", "by_epoch", "interval", "max_keep_ckpts", "save_best", "rule"}
+_READ = {"type", "by_epoch", "interval", "max_keep_ckpts", "save_best", "rule", "less_keys", "greater_keys"}
+_ELSEWHERE = ("out_dir", "backend_args", "file_client_args")
+_LESS = ("loss", "nll", "error", "rmse", "_rel", "log10", "silog")  # in the names of metrics to be lowered
 
 
 class Saver:
@@ -45,7 +47,12 @@ class Saver:
         self.rules = as_list(options.get("rule")) or [None]
         self.saved_at, self.saved_iter = time.monotonic(), state.iter
         self.last: Path | None = None
-        if ignored := sorted(set(options) - _READ):
+        self.less, self.greater = (as_list(options.get(key)) for key in ("less_keys", "greater_keys"))
+        if key := next(filter(options.get, _ELSEWHERE), None):
+            raise UserError(
+                f"Checkpoints go to the work folder. Remove the checkpoint hook's {key}, and give --work-dir."
+            )
+        if ignored := sorted(options.keys() - {*_READ, *_ELSEWHERE}):
             warn(f"These keys of default_hooks.checkpoint have no effect: {', '.join(ignored)}.")
 
     def after_step(self, needed: bool) -> None:
@@ -87,7 +94,7 @@ class Saver:
                     f"The validation data gives no {metric}, so no checkpoint is the best. Check its labels."
                 )
                 continue
-            rule = self.rules[number % len(self.rules)] or ("less" if "loss" in metric else "greater")
+            rule = self.rules[number % len(self.rules)] or self._rule_for(metric)
             sign = 1 if rule == "greater" else -1
             path = self.folder.path / (f"best_{metric.replace('/', '_')}.pth" if number else "best.pth")
             # The file itself is the record: a resumed run may repeat steps that came after its checkpoint.
@@ -99,6 +106,10 @@ class Saver:
                 say(f"The best {metric} so far: saved {path}")
                 is_best |= number == 0
         return is_best
+
+    def _rule_for(self, metric: str) -> str:
+        is_less = any(key in metric for key in (*self.less, *_LESS))
+        return "less" if is_less and not any(key in metric for key in self.greater) else "greater"
 
     def rescore_best(self, fingerprint: str, score: Callable[[State], dict[str, float]]) -> None:
         """A record from other validation data, or from unknown data, is no measure for this run's scores."""

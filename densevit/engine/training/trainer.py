@@ -32,6 +32,7 @@ from densevit.engine.training.fingerprint import fingerprints
 from densevit.engine.training.head_start import HeadStart
 from densevit.engine.training.history import scalars
 from densevit.engine.training.loop import TrainLoop
+from densevit.engine.training.monitor import check_schedule
 from densevit.engine.training.pacing import Budget, Pace
 from densevit.engine.training.resuming import Resumption
 from densevit.engine.training.saving import Saver
@@ -107,6 +108,7 @@ class Trainer(Runner):
         if config.get("param_scheduler"):
             with building("param_scheduler"):
                 self.param_schedulers = self.build_param_scheduler(self._schedule(state, loader))
+            check_schedule(self.param_schedulers, state)
         self.fingerprints = fingerprints(
             config, loader.dataset, self.val_loop and self.val_dataloader.dataset
         )

@@ -26,9 +26,10 @@ def class_tensors(model: Any, config: Config) -> set[str]:
 
 def thaw(model: Any, config: Config) -> bool:
     """Undoes the settings that preserve a backbone's pretrained weights. Returns whether there were any."""
-    config, backbone = deepcopy(config), getattr(model, "backbone", None)
+    config = deepcopy(config)
+    backbone: Any = getattr(model, "backbone", None)
     options = config.model.get("backbone") or {}
-    taken = arguments_of(type(backbone)).keys() & _THAWED.keys()
+    taken = arguments_of(backbone.__class__).keys() & _THAWED.keys()
     changes = {key: _THAWED[key] for key in taken if getattr(backbone, key, _THAWED[key]) != _THAWED[key]}
     norms = [part for part in dicts_in(options) if part.get("requires_grad") is False]
     if not (changes or norms) or options.get("pretrained"):
@@ -38,7 +39,7 @@ def thaw(model: Any, config: Config) -> bool:
         part["requires_grad"] = True
     vars(backbone).update(changes)
     for name, parameter in build_model(config).backbone.named_parameters():
-        backbone.get_parameter(name).requires_grad_(parameter.requires_grad)  # type: ignore[union-attr]
+        backbone.get_parameter(name).requires_grad_(parameter.requires_grad)
     model.train()
     say("The backbone did not start from trained weights, so none of its stages or norms is frozen.")
     return True

@@ -106,8 +106,8 @@ class HungarianMatcher(nn.Module):
             parts = zip(*(column.split(step) for column in targets[:3]), strict=True)
             costs = torch.cat([self.costs(*outputs, *part) for part in parts])
         if masks is not None and targets.masks is not None and (self.mask_weight or self.dice_weight):
-            parts = mask_costs(masks, targets.masks, targets.images, targets.per_image)
-            entropy, dice = parts if targets.has_mask is None else parts * targets.has_mask[:, None, None]
+            both = mask_costs(masks, targets.masks, targets.images, targets.per_image)
+            entropy, dice = both if targets.has_mask is None else both * targets.has_mask[:, None, None]
             costs = costs + self.mask_weight * entropy + self.dice_weight * dice
         return costs
 
