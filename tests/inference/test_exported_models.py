@@ -216,17 +216,19 @@ def test_the_manuals_example_reproduces_predict(exported, tmp_path, monkeypatch)
     assert found["threshold"] == wanted.threshold == 0.42
 
 
-def test_an_export_takes_tiles_as_its_checkpoint_does(exported):
-    weights, result = exported("light_detector")
+@pytest.mark.parametrize("kind", ["light_detector", "mask_rcnn", "retinanet", "detr", "rfdetr"])
+def test_an_export_takes_padded_tiles_as_its_checkpoint_does(exported, kind, tmp_path):
+    weights, result = exported(kind)
+    if kind == "rfdetr":  # its graph has one size
+        result = densevit.export(weights, out=tmp_path / "tile.onnx", size=(96, 96))
     steps = [
         dict(type="densevit.LoadImage"),
-        dict(type="Resize", scale=(128, 128), keep_ratio=True),
-        dict(type="densevit.TiledView", size=64, overlap=16),
+        dict(type="Resize", scale=(160, 160), keep_ratio=True),
+        dict(type="densevit.TiledView", size=96, overlap=24),
         dict(type="PackDetInputs", meta_keys=("ori_shape", "img_shape", "scale_factor", "tiles")),
     ]
     found, wanted = (
-        Predictor(file, device="cpu", cfg_options=dict(test_pipeline=steps))(photo(64, 128))[:4]
+        Predictor(file, device="cpu", cfg_options=dict(test_pipeline=steps))(photo(50, 160))
         for file in (result.path, weights)
     )
-    np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-4)
-    np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.02)
+    assert_same(found, wanted)

@@ -16,7 +16,6 @@ from torch.nn import functional as F
 from densevit.models.detection.graphs import Candidates, padded
 from densevit.models.detection.light_heads import MASK_STRIDE, STRIDE, BoxMaskHead, CellHead, Cells
 from densevit.models.detection.light_loss import Assignment, CellLoss, masks_in_boxes
-from densevit.models.detection.padded_tiles import seen_size, within
 from densevit.models.detection.sampling import gather_boxes, have_masks
 from densevit.models.detection.suppression import image_limits
 from densevit.models.light import WIDTHS, Light
@@ -130,19 +129,16 @@ class LightDetector(Light, BaseDetector):
     def predict(
         self, images: Tensor, samples: list[DetDataSample], rescale: bool = True
     ) -> list[DetDataSample]:
-        sizes = [seen_size(sample, self.data_preprocessor) for sample in samples]
-        limits = image_limits([dict(img_shape=size) for size in sizes], images.device).float()
+        limits = image_limits([sample.metainfo for sample in samples], images.device).float()
         found, results = self.detect(images, limits), []
         for index, count in enumerate((found["scores"] > 0).sum(1).tolist()):
             own, sample = {name: value[index, :count] for name, value in found.items()}, samples[index]
             scale = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
             boxes = own["boxes"] / upload([*scale] * 2, images.device, torch.float32)
             results.append(InstanceData(bboxes=boxes, scores=own["scores"], labels=own["labels"]))
-            height, width = (sample.ori_shape if rescale else sample.img_shape)[:2]
             if self.mask_head:
+                height, width = (sample.ori_shape if rescale else sample.img_shape)[:2]
                 results[-1].masks = paste_masks(own["masks"], boxes, height, width, 0.5)
-            if sizes[index] != tuple(sample.img_shape[:2]):
-                results[-1] = within(results[-1], height, width)
         return self.add_pred_to_datasample(samples, results)
 
 

@@ -140,11 +140,13 @@ class DetectionTask(Task):
     def predict(
         self, model: Any, inputs: Tensor, samples: list[Any], naming: Naming, probabilities: bool = False
     ) -> list[Detections]:
+        from densevit.tasks.detection.padded_tiles import predictions
+
         if is_tiled(samples[0]):
             pairs = zip(inputs.split(1), samples, strict=True)
             return [detect_in_tiles(partial(self.predict, model, naming=naming), *pair) for pair in pairs]
         scales = [*map(_limit_masks, samples)]
-        found = [sample.get("pred_instances") for sample in model(inputs, samples, mode="predict")]
+        found = predictions(model, inputs, samples)
         if found[0] is None:
             raise UserError(
                 f"This {type(model).__name__} gives no boxes or instance masks, so it cannot be used."

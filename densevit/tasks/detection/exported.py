@@ -12,7 +12,6 @@ from torch import Tensor
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import class_counts
 from densevit.models.build import model_class
-from densevit.models.detection.padded_tiles import seen_size, within
 from densevit.models.rfdetr.detector import full_masks
 from densevit.ops.paste_masks import paste_masks
 from densevit.runtimes.file import ExportedFile
@@ -32,12 +31,13 @@ class ExportedModel(BaseModel):
             key: value for part in dicts_in(config.model.get("test_cfg")) for key, value in part.items()
         }
         self.least_score, self.mask_threshold = stated.get("score_thr", 0), stated.get("mask_thr_binary", 0.5)
-        self.sees_padding = not hasattr(model_class(config, config.model), "masks_padding")
+        self.masks_padding = hasattr(model_class(config, config.model), "masks_padding")
 
     def forward(
         self, inputs: Tensor, data_samples: list[DetDataSample], mode: str = "predict"
     ) -> list[DetDataSample]:
-        for size, group in groupby(enumerate(data_samples), lambda pair: self._input_size(pair[1])):
+        """The graph gets each image unpadded, as it pads for itself and clips boxes to the image."""
+        for size, group in groupby(enumerate(data_samples), lambda pair: tuple(pair[1].img_shape[:2])):
             places, samples = zip(*group, strict=True)
             images = inputs[places[0] : places[-1] + 1, :, : size[0], : size[1]]
             outputs = self.graph(images, self.data_preprocessor)
@@ -45,10 +45,6 @@ class ExportedModel(BaseModel):
                 own = {name: batch[index] for name, batch in outputs.items()}
                 sample.pred_instances = self._instances(own, sample, size)
         return data_samples
-
-    def _input_size(self, sample: Any) -> tuple[int, ...]:
-        """The graph pads for itself, as it clips boxes to the image. But a tile is padded further."""
-        return seen_size(sample, self.data_preprocessor) if self.sees_padding else tuple(sample.img_shape[:2])
 
     def _instances(self, outputs: dict[str, Tensor], sample: Any, size: tuple[int, ...]) -> InstanceData:
         scale, boxes = sample.get("scale_factor", (1, 1)), outputs["boxes"]
@@ -62,4 +58,4 @@ class ExportedModel(BaseModel):
             found.masks = paste_masks(masks, found.bboxes, height, width, self.mask_threshold)
         if "mask_logits" in outputs:
             found.masks = full_masks(outputs["mask_logits"][kept], sample.img_shape, scale)
-        return found if size == tuple(sample.img_shape[:2]) else within(found, *sample.ori_shape[:2])
+        return found
