@@ -27,10 +27,15 @@ def installed(device: torch.device) -> list[str]:
     return [name for name, provider in names.items() if provider in providers]
 
 
-def start(runtime: str, graph: bytes | str, gpu: int = 0, hint: str = "f32") -> Session:
-    """`graph` is a serialised model or its path. `hint` is OpenVINO's type, or "dynamic" for the graph's."""
+def start(
+    runtime: str, graph: bytes | str, gpu: int = 0, hint: str = "f32", as_it_is: bool = False
+) -> Session:
+    """`graph` is a serialised model or its path. `hint` is OpenVINO's type, or "dynamic" for the graph's.
+
+    With `as_it_is`, OpenVINO runs it as it would without densevit.
+    """
     if runtime == OPENVINO:
-        return _openvino(graph, hint)
+        return _openvino(graph, hint, as_it_is)
     cuda = [("CUDAExecutionProvider", dict(device_id=gpu, use_tf32=0, cudnn_conv_algo_search="HEURISTIC"))]
     tensorrt = [("TensorrtExecutionProvider", dict(device_id=gpu)), *cuda]
     providers: dict[str, list[Any]] = {ONNX_RUNTIME: [], CUDA: cuda, TENSORRT: tensorrt}
@@ -52,7 +57,7 @@ def _core() -> Any:
     return library("openvino").Core()
 
 
-def _openvino(graph: bytes | str, hint: str) -> Session:
+def _openvino(graph: bytes | str, hint: str, as_it_is: bool) -> Session:
     core = _core()
     model = core.read_model(graph)
     settings = dict(
@@ -65,7 +70,8 @@ def _openvino(graph: bytes | str, hint: str) -> Session:
     def compile_for(shape: Any) -> Any:
         copy = model.clone()
         copy.reshape(shape)
-        use_winograd(copy)
+        if not as_it_is:
+            use_winograd(copy)
         return core.compile_model(copy, "CPU", settings)
 
     general = compile_for(model.input().get_partial_shape())

@@ -42,7 +42,7 @@ def exported_upernet(precision: str, trial: Trial) -> Figures:
     logits = [torch.tensor(sessions.start(runtime, str(file))(levels)["logits"]) for file in (ours, theirs)]
     error = within_tolerance(relative_error(logits[:1], logits[1:]))
     # The peer gets the runtime's own bf16, which is faster than ours and rounds positions too.
-    peer = sessions.start(runtime, str(theirs), hint="f32" if precision == "fp32" else "bf16")
+    peer = sessions.start(runtime, str(theirs), hint="f32" if precision == "fp32" else "bf16", as_it_is=True)
     if precision == "int8":
         ours = _quantised(ours, levels)
     predict = Predictor(ours, None, "cpu", "bf16" if precision == "bf16" else "fp32")
