@@ -12,6 +12,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.data.detection_utils import read_image
 from detectron2.engine import DefaultPredictor
+from detectron2.layers import paste_masks_in_image
 from detectron2.solver import build_lr_scheduler
 
 authors, name, folder, *options = sys.argv[1:]
@@ -26,8 +27,13 @@ predictor.model.load_state_dict(torch.load(folder / "state.pth"))
 optimizer = torch.optim.AdamW(predictor.model.parameters())
 parts = dict(optimizer=optimizer, scheduler=build_lr_scheduler(config, optimizer))
 DetectionCheckpointer(predictor.model, str(folder), **parts).save("model", iteration=89999)
-found = {}
+found, unpasted = {}, []
+if config.MODEL.MASK_ON:
+    predictor.model.roi_heads.mask_head.register_forward_hook(lambda *call: unpasted.extend(call[2]))
 for path in (folder / "images").iterdir():
-    fields = predictor(read_image(str(path), "BGR"))["instances"].get_fields()
-    found[path.name] = fields | dict(pred_boxes=fields["pred_boxes"].tensor)
+    objects = predictor(read_image(str(path), "BGR"))["instances"]
+    found[path.name] = objects.get_fields() | dict(pred_boxes=objects.pred_boxes.tensor)
+    if unpasted:  # the pixels that are surely inside a mask, and those that rounding may put there
+        pasting = unpasted.pop().pred_masks[:, 0], objects.pred_boxes, objects.image_size
+        found[path.name]["bounds"] = [paste_masks_in_image(*pasting, 0.5 + gap) for gap in (1e-3, -1e-3)]
 torch.save(found, folder / "found.pth")

@@ -167,5 +167,5 @@ def test_a_name_gives_detectron2s_detections_on_photos(name, shared, server, tmp
         np.testing.assert_allclose(ours.scores, theirs["scores"], atol=1e-4)
         np.testing.assert_allclose(ours.boxes, theirs["pred_boxes"], atol=0.01)
         if name == MASK_RCNN:
-            masks = theirs["pred_masks"].numpy()
-            assert (np.stack(ours.masks) != masks).sum() < 1e-4 * masks.sum()
+            masks, (least, most) = torch.from_numpy(np.stack(ours.masks)), theirs["bounds"]
+            assert (least <= masks).all() and (masks <= most).all() and least.sum() > 0.98 * most.sum()
