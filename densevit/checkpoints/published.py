@@ -46,7 +46,7 @@ def metafile_weights(config: Path) -> Published | None:
             data = results[0].get("Dataset")
             metrics = [each.get("Metrics") or {} for each in results if each.get("Dataset") == data]
             scores = {key: n for each in metrics for key, n in each.items() if isinstance(n, int | float)}
-            return Published(entry["Weights"], scores, f"{data} by the metafile")
+            return Published(entry["Weights"], scores, f"{data}, split not stated")
     return None
 
 

@@ -81,7 +81,9 @@ def is_video(path: Path) -> bool:
 def is_input(source: str) -> bool:
     """Whether an argument is something to predict, and not weights."""
     path = Path(source).expanduser()
-    return not folder_weights(path) if path.is_dir() else path.suffix.lower() in _SUFFIXES | VIDEO_SUFFIXES
+    if path.is_dir():  # a work folder has pictures too, but whoever gives one means its weights
+        return not (folder_weights(path) or any(path.glob("*.pth")))
+    return path.suffix.lower() in _SUFFIXES | VIDEO_SUFFIXES
 
 
 def refuse_empty(sources: Sequence[Path]) -> NoReturn:

@@ -261,6 +261,14 @@ def test_a_name_without_published_weights_is_refused(command, tmp_path, monkeypa
         cli.main([verb, "pvt_upernet_ade20k", *rest])
 
 
+def test_other_weights_are_never_replaced_by_the_published_ones(mirror, photo):
+    Path("best.pth").touch()
+    for weights, message in ((".", "no weights file"), ("pvt_upernet_ade20k", "no weights are published")):
+        with pytest.raises(SystemExit, match=message):
+            cli.main(["predict", MASK_RCNN, weights, str(photo)])
+    assert not mirror.requests
+
+
 def test_init_starts_from_the_published_model(tmp_path, capsys):
     write_pairs(tmp_path / "masks", bands([0, 7, 26]))
     write_coco(tmp_path / "boxes", coco())
