@@ -1,7 +1,7 @@
 """Puts one of our backbones into any detection, segmentation or classification config."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from mmengine import Config
@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from densevit.adapt.head_swap import swap_head
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
-from densevit.adapt.rewiring import Incompatible, rewire
+from densevit.adapt.rewiring import Incompatible, maps_read, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import as_list, import_densevit
 from densevit.errors import UserError, first_line
@@ -22,10 +22,11 @@ from densevit.tasks import task_of
 
 Part = dict[str, Any]
 
-# Necks that only make a pyramid from a single stride. They go with the backbone that needed them.
-PYRAMIDS = ("densevit.Pyramid", "MultiLevelNeck", "Feature2Pyramid")
+# Necks that only change the strides of a backbone's maps. They go with the backbone that needed them.
+RESAMPLERS = ("densevit.Pyramid", "densevit.Hypercolumns", "MultiLevelNeck", "Feature2Pyramid")
 # Options that need compiled operations, or would download weights.
 NO_EFFECT_ON_SHAPES = ("dcn", "plugins", "sac", "pretrained", "init_cfg")
+PYRAMID_STRIDES = (4, 8, 16, 32)
 DROP_PATH_RATE = 0.1
 
 
@@ -39,7 +40,7 @@ def swap_backbone(config: Config, name: str) -> list[str]:
     except Incompatible as reason:
         raise UserError(
             f"This config cannot take {name}: {reason}. "
-            "Start from one that reads an ordinary pyramid, such as an FPN or UperNet config."
+            "Start from one with an ordinary backbone, such as a ResNet under FPN, UperNet or DeepLabV3+."
         ) from reason
     for key, value in draft.items():
         config[key] = value  # `update` would merge the old backbone's options into the new one
@@ -62,8 +63,8 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
             with MetaInit():
                 backbone = type(backbone)(arch=backbone.arch, stride=16)  # type: ignore[call-arg]
             changes.append(f"It resizes images by {stride}/16, so that its maps have stride 16.")
-        changes += _connect(config, model, new, backbone)
         changes += _adapt_input(config, model, new, backbone)
+        changes += _connect(config, model, new, backbone)
     elif backbone.takes_one_size:
         views = [
             step for step in dicts_in(config.train_dataloader) if step.get("type") == "densevit.TrainView"
@@ -87,40 +88,45 @@ def _connect(config: Config, model: Part, new: Part, backbone: Backbone) -> list
     if getattr(model_class(config, model), "reads_any_maps", False):
         return []
     scope, necks = config.default_scope, as_list(model.get("neck"))
-    old_pyramid = necks.pop(0) if necks and necks[0]["type"] in PYRAMIDS else None
-    old = _old_levels(model, old_pyramid, scope)
+    dropped = necks.pop(0) if necks and necks[0]["type"] in RESAMPLERS else None
+    old = _old_levels(model, dropped, scope)
     strides = [level.stride for level in old]
-    indices = _stages_for(strides, backbone)
-    levels = [
-        Level(backbone.out_channels[index], stride) for index, stride in zip(indices, strides, strict=True)
-    ]
-    new["out_indices"] = tuple(indices)
+    groups = _stages_for(strides, backbone)
+    widths = [sum(backbone.out_channels[stage] for stage in group) for group in groups]
+    new["out_indices"] = stages = tuple(sorted(set().union(*groups)))
 
-    changes = (
-        [f"Removed the neck {old_pyramid['type']}, which served the old backbone."] if old_pyramid else []
-    )
-    changes += rewire(model, necks, old, levels, scope)
-    if [backbone.out_strides[index] for index in indices] != strides:
-        channels, stride = [level.channels for level in levels], backbone.out_strides[0]
-        necks.insert(
-            0, dict(type="densevit.Pyramid", in_channels=channels, in_stride=stride, out_strides=strides)
-        )
-        changes.append(f"Added the neck densevit.Pyramid, which turns stride {stride} into {strides}.")
-    if necks or old_pyramid:
+    changes = [f"Removed the neck {dropped['type']}, which served the old backbone."] if dropped else []
+    changes += rewire(model, necks, old, list(map(Level, widths, strides)), scope)
+    read = {stage for index in maps_read(model, necks, len(old)) for stage in groups[index]}
+    if _trained_weights(backbone, new, read) < _trained_weights(backbone, new, stages):
+        config.find_unused_parameters = True
+        changes.append("Nothing reads some of its outputs, so several GPUs need find_unused_parameters=True.")
+    if (own := [backbone.out_strides[stage] for stage in stages]) != strides:
+        if len(set(backbone.out_strides)) == 1:
+            neck = dict(type="densevit.Pyramid", in_channels=widths, in_stride=own[0], out_strides=strides)
+        else:
+            neck = dict(type="densevit.Hypercolumns", groups=[list(map(stages.index, g)) for g in groups])
+        necks.insert(0, neck)
+        changes.append(f"Added the neck {neck['type']}, which turns strides {own} into {strides}.")
+    if necks or dropped:
         model["neck"] = necks if len(necks) > 1 else next(iter(necks), None)
     return changes
 
 
-def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
+def _trained_weights(backbone: Backbone, new: Part, stages: Collection[int]) -> int:
+    """How many tensors would train if it returned these stages. An output may have a norm of its own."""
+    options: Part = {key: new[key] for key in ("arch", "output_norm") if key in new}
+    with MetaInit():
+        module = type(backbone)(**options, out_indices=sorted(stages))
+    return sum(weight.requires_grad for weight in module.parameters())
+
+
+def _old_levels(model: Part, resampler: Part | None, scope: str) -> list[Level]:
     old = model["backbone"]
     if any("shared_head" in part and part["shared_head"] for part in dicts_in(model)):
         raise Incompatible("its RoI head is the last stage of a ResNet (`shared_head`)")
     if any("rfp_backbone" in part for part in dicts_in(model.get("neck"))):
         raise Incompatible("its neck runs a second copy of the old backbone")
-    if "ResNe" in str(old["type"]) and "dilations" in old and 1 in old.get("strides", ())[1:]:
-        raise Incompatible(
-            f"it needs dilated strides (dilations={old['dilations']}), which transformers lack"
-        )
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_on_meta(type(old)(plain), scope)
@@ -128,24 +134,33 @@ def _old_levels(model: Part, pyramid: Part | None, scope: str) -> list[Level]:
             levels = list(map(Level, module.out_channels, module.out_strides))
         else:
             levels = output_levels(module, side=to_2tuple(old.get("img_size", SIDE))[0])
-        return output_levels(build_on_meta(pyramid, scope), levels) if pyramid else levels
+        return output_levels(build_on_meta(resampler, scope), levels) if resampler else levels
     except Exception as error:  # the hosts' constructors can raise anything
         raise Incompatible(
             f"the outputs of its backbone {old['type']} could not be found ({first_line(error)})"
         ) from error
 
 
-def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[int]:
-    own = backbone.out_strides
-    single, rising = len(set(own)) == 1, list(strides) == sorted(set(strides))
-    if not single and rising and set(strides) <= set(own):
-        return [own.index(stride) for stride in strides]
-    reachable = set(strides) == set(own) or (rising and set(strides) <= {4, 8, 16, 32})
-    if single and reachable and len(strides) <= len(own):
-        return list(range(len(own) - len(strides), len(own)))
-    repeats = not rising and list(strides) == sorted(strides)
-    kind = " (a dilated or single-stride backbone's)" if repeats else ""
-    raise Incompatible(f"it needs maps at strides {list(strides)}{kind}, and this backbone gives {list(own)}")
+def _stages_for(strides: Sequence[int], backbone: Backbone) -> list[range]:
+    """For each of the old outputs, the stages that stand in for it."""
+    own, count, coarsest = backbone.out_strides, len(strides), strides[-1]
+    finer = [stride for stride in strides if stride != coarsest]
+    if list(strides) != sorted(strides) or len(set(finer)) < len(finer):
+        raise Incompatible(
+            f"its backbone's maps, at strides {list(strides)}, come from a decoder or from several branches, "
+            "and are not the stages of an encoder"
+        )
+    single = len(set(own)) == 1
+    if not set(strides) <= {*own, *(PYRAMID_STRIDES if single else ())} or (single and count > len(own)):
+        raise Incompatible(f"it needs maps at strides {list(strides)}, and this backbone gives {list(own)}")
+    lasts = range(len(own) - count, len(own))
+    if single:
+        return [range(last, last + 1) for last in lasts]
+    # A dilated backbone goes deeper at its coarsest stride. Those maps take in our later stages.
+    return [
+        range(first, 1 + (max(first, last) if own[first] == coarsest else first))
+        for first, last in zip(map(own.index, strides), lasts, strict=True)
+    ]
 
 
 def _adapt_input(config: Config, model: Part, new: Part, backbone: Backbone) -> list[str]:

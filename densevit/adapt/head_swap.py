@@ -1,8 +1,9 @@
-"""Gives a config of mmdet's DETR family our drop-in parts, where they compute the same loss."""
+"""Gives a config our drop-in parts for mmdet's DETR family and DMNet, where they compute the same loss."""
 
 from typing import Any
 
 from densevit.adapt.probing import build_on_meta
+from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import type_name
 from densevit.errors import UserError
 from densevit.models.build import building
@@ -18,6 +19,10 @@ DROP_INS = {
 
 def swap_head(model: dict[str, Any], scope: str) -> list[str]:
     """Edits the model's config, and returns the changes."""
+    if filtering := [part for part in dicts_in(model) if part.get("type") in ("DMHead", "mmseg.DMHead")]:
+        for part in filtering:
+            part["type"] = "densevit.DMHead"
+        return ["It uses densevit.DMHead: the same weights and loss, and it takes channels-last maps."]
     key, name, with_detector = DROP_INS.get(type_name(model), ("", "", False))
     head = model.get(key)
     if not head or head["type"] not in (name, f"mmdet.{name}"):

@@ -22,16 +22,35 @@ def rewire(
         changes += neck_changes
         if old == new:
             return changes
-    heads = [(name, head) for name in model if name.endswith("_head") for head in as_list(model[name])]
-    for name, head in heads:
+    for name, head in _heads(model):
         for part in dicts_in(head):
+            if part.get("c1_in_channels"):  # DeepLabV3+ also reads the finest map
+                changes += _set(name, part, "c1_in_channels", new[0].channels)
             if part is head or "in_index" in part:
                 changes += _set_inputs(name, part, old, new, required=False)
+            elif name == "roi_head":  # with no neck, its extractors and their heads have the maps' width
+                for key in ("in_channels", "out_channels"):
+                    if part.get(key) == old[0].channels:
+                        changes += _set(name, part, key, new[0].channels)
         if head.get("num_convs") == 0 and isinstance(head.get("in_channels"), int):  # a bare classifier
             changes += _set(name, head, "channels", head["in_channels"])
-        if head.get("c1_in_channels"):  # DeepLabV3+ also reads the finest map
-            changes += _set(name, head, "c1_in_channels", new[0].channels)
     return changes
+
+
+def maps_read(model: dict[str, Any], necks: list[dict[str, Any]], count: int) -> set[int]:
+    """Which of the backbone's `count` maps the first neck reads, or else the heads."""
+    if necks:
+        return set(range(necks[0].get("start_level", 0), count))
+    read: set[int] = set()
+    for _, head in _heads(model):
+        given = [part["in_index"] for part in dicts_in(head) if "in_index" in part] or [range(count)]
+        read.update(i % count for each in given for i in ([each] if isinstance(each, int) else each))
+        read.update(0 for part in dicts_in(head) if part.get("c1_in_channels"))
+    return read or set(range(count))
+
+
+def _heads(model: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    return [(name, head) for name in model if name.endswith("_head") for head in as_list(model[name])]
 
 
 def _rewire_neck(

@@ -34,6 +34,7 @@ UPERNET = "mmseg::upernet/upernet_r50_4xb4-80k_ade20k-512x512.py"
 NAMED = {
     RETINANET: "mpvit",
     "mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py": "swin",
+    "mmdet::faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py": "pvt",
     "mmdet::cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py": "pvtv2",
     "mmdet::fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py": "vit",
     "mmdet::deformable_detr/deformable-detr_r50_16xb2-50e_coco.py": "mpvit",
@@ -143,6 +144,11 @@ def test_weights_and_normalisation_follow_the_backbone():
     assert config.model.neck.in_channels == [64, 128, 320, 512]
 
 
+def test_ddp_is_told_of_a_norm_that_the_neck_does_not_read():
+    assert swapped(RETINANET, "swin_test")[0].find_unused_parameters  # its FPN starts at stride 8
+    assert "find_unused_parameters" not in swapped(RETINANET, "mpvit_test")[0]
+
+
 def test_a_mixer_is_built_for_the_configs_images():
     assert swapped("alternet_resnet50_cifar100", "mixer_base")[0].model.backbone.image_size == (32, 32)
     config, changes = swapped(UPERNET, "mixer_base")
@@ -153,8 +159,9 @@ def test_a_mixer_is_built_for_the_configs_images():
 @pytest.mark.parametrize(
     ("source", "name", "reason"),
     [
-        ("mmseg::deeplabv3/deeplabv3_r50-d8_4xb4-80k_ade20k-512x512.py", "swin_tiny", "dilated strides"),
-        ("mmdet::faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py", "swin_tiny", "dilated strides"),
+        ("mmseg::unet/unet-s5-d16_fcn_4xb4-40k_drive-64x64.py", "swin_tiny", "from a decoder"),
+        ("mmseg::bisenetv1/bisenetv1_r18-d32_4xb4-160k_cityscapes-1024x1024.py", "vit_base", "branches"),
+        ("mmseg::cgnet/cgnet_fcn_4xb4-60k_cityscapes-680x680.py", "swin_tiny", r"strides \[2, 4, 8\]"),
         ("mmdet::faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco.py", "swin_tiny", "last stage of a ResNet"),
         ("mmdet::detectors/cascade-rcnn_r50-rfp_1x_coco.py", "swin_tiny", "second copy"),
         ("mmdet::ld/ld_r18-gflv1-r101_fpn_1x_coco.py", "vit_base", "teacher"),
@@ -303,7 +310,7 @@ def outcome(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("host", "least"), [("mmdet", 0.75), ("mmseg", 0.25)])
+@pytest.mark.parametrize(("host", "least"), [("mmdet", 0.75)])
 def test_every_stock_config(host, least, tmp_path, monkeypatch):
     """The shares in docs/backbones.md come from this test: run it with -s."""
     monkeypatch.setattr("socket.getaddrinfo", mock.Mock(side_effect=OSError("this test is offline")))

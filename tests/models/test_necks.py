@@ -1,10 +1,13 @@
 import pytest
 import torch
+from mmseg.models.decode_heads import DMHead, FCNHead
 from mmseg.models.necks import Feature2Pyramid
 
 import densevit
 from densevit.errors import UserError
 from densevit.layers.sasa import SASA
+
+SMALL = dict(channels=4, num_classes=3)
 
 
 def test_pyramid_equals_mmsegs_but_for_the_norm():
@@ -26,6 +29,22 @@ def test_pyramid_names_what_does_not_fit():
         densevit.Pyramid([4], in_stride=14)
     with pytest.raises(UserError, match="gives 4 maps"):
         densevit.Pyramid([4])([torch.zeros(1, 4, 2, 2)] * 4)
+
+
+def test_hypercolumns_equal_mmsegs_resize_concat():
+    maps = [torch.randn(2, 2 + n, -(-37 // 2**n), -(-20 // 2**n)) for n in range(4)]
+    peer = FCNHead(in_channels=[3, 4, 5], in_index=[1, 2, 3], input_transform="resize_concat", **SMALL)
+    outputs = densevit.Hypercolumns([[0], [1, 2, 3]])(maps)
+    torch.testing.assert_close(outputs, (maps[0], peer._transform_inputs(maps)))
+    with pytest.raises(UserError, match="gives 3 maps"):
+        densevit.Hypercolumns([[0], [1, 2, 3]])(maps[:3])
+
+
+def test_dm_head_equals_mmsegs_on_channels_last_maps():
+    ours, peer = densevit.DMHead(in_channels=6, **SMALL).eval(), DMHead(in_channels=6, **SMALL).eval()
+    ours.to(memory_format=torch.channels_last).load_state_dict(peer.state_dict())
+    x = torch.randn(2, 6, 9, 7)
+    torch.testing.assert_close(ours([x.contiguous(memory_format=torch.channels_last)]), peer([x]))
 
 
 def test_attention_fpn_equals_mmdets_with_attention_for_convolutions():

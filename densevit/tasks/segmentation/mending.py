@@ -16,6 +16,7 @@ def mend_segmentor(config: Config) -> None:
     for part in dicts_in(config.get("model")):
         if "loss_decode" in part:
             part["loss_decode"] = mended_losses(part["loss_decode"])
+    _use_ours(config.get("model"), "DMHead")
     _use_ours(config.get("tta_model"), "SegTTAModel")
     steps = steps_for_testing(config)
     for name in map(type_name, steps):
