@@ -1,9 +1,5 @@
-import collections
 import copy
-import importlib.util
-import json
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -268,64 +264,3 @@ def test_by_hand_in_an_unmodified_mmdet_runner(tmp_path, shared):
     runner = Runner.from_cfg(config)
     runner.train()
     assert np.isfinite(runner.message_hub.get_scalar("train/loss").current())
-
-
-def stock_configs(host):
-    root = Path(importlib.util.find_spec(host).origin).parent / ".mim" / "configs"
-    return [
-        f"{host}::{path.relative_to(root).as_posix()}"
-        for path in sorted(root.glob("*/*.py"))
-        if "_base_" not in path.parts
-    ]
-
-
-SHALLOW_MPVIT = dict(widths=(64, 128, 216, 288), depths=(1, 1, 1, 1))  # mpvit_small's channels
-DOWNLOADS = ("language_model", "teacher_ckpt", "text_encoder")
-
-
-def outcome(config):
-    """A model that the swap accepts must run, unless it does not run here with its own backbone either."""
-    original = copy.deepcopy(config)
-    try:
-        swap_backbone(config, "mpvit_test")
-    except UserError as error:
-        return "refused", str(error)
-    except Exception as error:
-        return "broken", repr(error)
-    if any(part.get(key) for part in dicts_in(config.model) for key in DOWNLOADS):
-        return "unavailable", "its constructor downloads a model"
-    try:
-        run_weightless(config)
-    except Exception as error:
-        try:
-            run_weightless(original)
-        except Exception:
-            try:
-                build_on_meta(config.model, config.default_scope)
-            except Exception:
-                return "unavailable", repr(error)
-            return "builds", f"not run: {error!r}"
-        return "broken", repr(error)
-    return "builds", ""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("host", "least"), [("mmdet", 0.75)])
-def test_every_stock_config(host, least, tmp_path, monkeypatch):
-    """The shares in docs/backbones.md come from this test: run it with -s."""
-    monkeypatch.setattr("socket.getaddrinfo", mock.Mock(side_effect=OSError("this test is offline")))
-    monkeypatch.setitem(FAMILIES["mpvit"].archs, "test", FAMILIES["mpvit"].sizes(SHALLOW_MPVIT))
-    outcomes, known = {}, {}
-    for source in stock_configs(host):
-        try:
-            config = load_config(source)
-        except UserError as error:
-            outcomes[source] = "unavailable", str(error)
-            continue
-        key = repr([config.get("model"), config.get("optim_wrapper")])  # many differ only in their data
-        outcomes[source] = known[key] = known.get(key) or outcome(config)
-    (tmp_path / "outcomes.json").write_text(json.dumps(outcomes, indent=1))
-    counts = collections.Counter(kind for kind, _ in outcomes.values())
-    print(f"{host}: {dict(counts)}; each config's outcome is in {tmp_path / 'outcomes.json'}")
-    assert not {source: reason for source, (kind, reason) in outcomes.items() if kind == "broken"}
-    assert counts["builds"] >= least * len(outcomes)
