@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 from tiny_backbones import FAMILIES, TINY
 
 import densevit
+from densevit.adapt import backbone_swap
 from densevit.adapt.backbone_swap import swap_backbone
 from densevit.adapt.probing import build_on_meta, output_levels
 from densevit.configure.loading import load_config
@@ -183,8 +184,15 @@ def survey(sources, backbone, folder):
 
 
 @pytest.mark.slow
-def test_four_in_five_take_a_training_step(tmp_path, capsys):
+def test_four_in_five_take_a_training_step(tmp_path, capsys, monkeypatch):
     """The counts in docs/backbones.md come from this test."""
+    probe, probed = backbone_swap._old_levels, {}
+
+    def probe_once(model, *others):  # hundreds of configs share a ResNet
+        key = repr([model["backbone"], others])
+        return probed.get(key) or probed.setdefault(key, probe(model, *others))
+
+    monkeypatch.setattr(backbone_swap, "_old_levels", probe_once)
     root = Path(mmseg.__file__).parent / ".mim" / "configs"
     paths = [path.relative_to(root) for path in sorted(root.glob("[a-z]*/*.py"))]
     outcomes = dict(survey([f"mmseg::{path.as_posix()}" for path in paths], "pvtv2_b0", tmp_path))
