@@ -87,7 +87,7 @@ class StandIns:
         self.configs = loading.shipped_configs()
         patch.chdir(folder)
         patch.setattr(loading, "shipped_configs", lambda: self.configs)
-        patch.setattr("huggingface_hub.hf_hub_download", lambda *names: self.weights)
+        patch.setattr("huggingface_hub.hf_hub_download", lambda *names, **options: self.weights)
 
     def _shrink_swin(self):
         swin = FAMILIES["swin"]
@@ -134,6 +134,8 @@ class StandIns:
 
     def python(self):
         self.training()
+        config = self.configs["mpvit_upernet_ade20k"]  # `init` keeps to its length, which the page shortens
+        config.write_text(config.read_text().replace("max_iters=4,", "max_iters=40,"))
         (self.folder / "data").rename("my_folder")
 
     def own_data(self):

@@ -60,7 +60,7 @@ class CocoDataset(CheckedDataset):
 
     def prepare_data(self, idx: int) -> Any:
         """Every step keeps the labels in line with the objects, so a negative one marks a box on its way."""
-        info = self.get_data_info(idx) | dict(is_checked=True)
+        info: dict[str, Any] = self.get_data_info(idx) | dict(is_checked=True)
         if not any(getattr(step, "with_mask", False) for step in self.pipeline.transforms):
             return self.pipeline(info)
         info["instances"] = [

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from densevit.data.checked import Survey
 from densevit.data.coco import CocoDataset
@@ -60,7 +61,9 @@ def as_instances(
 
 def object_classes(root: str, source: Source, remarks: list[str]) -> list[str]:
     """The categories of all splits, less those without objects that stand for a parent or the background."""
-    options = dict(source=replace(source, keep_copies=True).options(), metainfo=dict(classes=["any"]))
+    options = dict[str, Any](
+        source=replace(source, keep_copies=True).options(), metainfo=dict(classes=["any"])
+    )
     survey, names, parents, used = Survey(), dict[str, None](), set[str](), set[str]()
     for role in source.roles:
         dataset = CocoDataset(data_root=root, split=role, skip_missing=True, lazy_init=True, **options)
