@@ -22,6 +22,7 @@ class ExportedFile:
         if not self.path.is_file():
             raise UserError(f"There is no file at {source}. An export is given by its path on this machine.")
         model = self._read()
+        self._check_weights(model)
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.precision = self.metadata.get("precision", "fp32")
         self.outputs = [output.name for output in model.graph.output]
@@ -54,10 +55,24 @@ class ExportedFile:
                 needed.update(graph.node[index].input)
         return model.SerializeToString()
 
+    def _check_weights(self, model: Any) -> None:
+        """Those of a large model are in a second file, which is easily left behind."""
+        for weight in filter(lambda weight: weight.external_data, model.graph.initializer):
+            stated = {entry.key: entry.value for entry in weight.external_data}
+            file = self.path.parent / stated.get("location", "")
+            end = sum(int(stated[key]) for key in ("offset", "length") if stated.get(key, "").isdecimal())
+            if not file.is_file() or file.stat().st_size < end:
+                raise UserError(
+                    f"The weights of {self.path} are in {file}, which is missing or cut off. Copy it again."
+                )
+
     def _read(self) -> Any:
         onnx = library("onnx")
         try:
-            return onnx.load(self.path, "protobuf", load_external_data=False)
+            model = onnx.load(self.path, "protobuf", load_external_data=False)
+            if not model.HasField("graph"):
+                raise ValueError("it has no graph")
+            return model
         except Exception as error:  # protobuf's errors differ between its implementations
             raise UserError(
                 f"{self.path} is not a whole ONNX file ({first_line(error)}). Copy or export it again."

@@ -125,8 +125,19 @@ def test_a_precision_that_the_runtime_lacks_is_refused(exported, monkeypatch):
 def test_a_damaged_file_is_named(exported, content, tmp_path):
     whole = exported("detr")[1].path.read_bytes()
     (tmp_path / "bad.onnx").write_bytes(whole[: len(whole) // 2] if content == "half" else content)
-    with pytest.raises(UserError, match=r"bad\.onnx (is not a whole ONNX file|was not written by)"):
+    with pytest.raises(UserError, match=r"bad\.onnx is not a whole ONNX file"):
         Predictor(tmp_path / "bad.onnx")
+
+
+def test_weights_in_a_second_file_are_read_or_named(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr("densevit.inference.export.tracing.LARGEST_FILE", 0)
+    whole, path, data = exported("detr")[1].path, tmp_path / "a.onnx", tmp_path / "a.onnx.data"
+    save(ir.load(whole), path)
+    assert_same(*(Predictor(file, device="cpu")(photo(64, 64)) for file in (path, whole)))
+    for damage in (lambda: data.write_bytes(data.read_bytes()[:-1]), data.unlink):
+        damage()
+        with pytest.raises(UserError, match=r"a\.onnx\.data, which is missing or cut off"):
+            Predictor(path)
 
 
 def test_libraries_are_imported_with_telemetry_off_and_the_environment_is_put_back(tmp_path, monkeypatch):
