@@ -24,6 +24,7 @@ import torch
 from mmcv.cnn import ConvAWS2d
 from mmdet.structures import DetDataSample, TrackDataSample
 from mmdet.structures.mask import BitmapMasks
+from mmengine import MessageHub
 from mmengine.optim import build_optim_wrapper
 from mmengine.structures import InstanceData, PixelData
 
@@ -107,7 +108,8 @@ def batch(config, side):
     if "LoadProposals" in steps:
         for one in samples:
             one.proposals = InstanceData(bboxes=one.gt_instances.bboxes + 1, scores=torch.ones(2))
-    if "PackTrackInputs" in steps:
+    preprocessor = config.model.get("data_preprocessor") or {}
+    if preprocessor.get("type") == "TrackDataPreprocessor" and not preprocessor.get("use_det_processor"):
         video = TrackDataSample(metainfo=dict(key_frames_inds=[0], ref_frames_inds=[1]))
         video.video_data_samples = samples
         return dict(inputs=[torch.stack(images)], data_samples=[video])
@@ -121,11 +123,22 @@ def batch(config, side):
 
 
 def take_step(config):
-    """Forward, loss, backward and the optimiser's step, which must change weights and leave them finite."""
+    """Returns the model. The few that depend on their own initial weights get them at a second attempt."""
     assert not config.model.get("language_model"), "it needs a language model from a hub"
     assert config.get("optim_wrapper"), "it has no optimiser"
     torch.manual_seed(0)
-    model = quickly_built(config).train()
+    try:
+        return stepped(quickly_built(config), config)
+    except (AssertionError, ValueError):
+        model = quickly_built(config)
+        model.init_weights()
+        return stepped(model, config)
+
+
+def stepped(model, config):
+    """Forward, loss, backward and the optimiser's step, which must change weights and leave them finite."""
+    model.train()
+    MessageHub.get_current_instance().update_info("epoch", 0)  # as a Runner does; TOOD reads it
     if "densevit." in str(config.model):  # as `densevit train` lays it out
         to_device(model, torch.device("cpu"))
     trained = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
