@@ -71,7 +71,8 @@ def quickly_built(config):
 
     with mock.patch.multiple(torch.Tensor, uniform_=skipped, normal_=skipped), contextlib.chdir(MMDET):
         model = build_model(config)  # a teacher's config is named from that folder
-    for parameter in model.parameters():
+    teacher = getattr(model, "teacher_model", model)  # which is no submodule
+    for parameter in dict.fromkeys([*model.parameters(), *teacher.parameters()]):
         if parameter.ndim > 1:
             for chunk in parameter.detach().view(-1).split(len(POOL)):
                 torch.mul(POOL[: len(chunk)], 0.6 * parameter[0].numel() ** -0.5, out=chunk)
@@ -167,8 +168,7 @@ def remembering_probes():
     probe, found = backbone_swap._old_levels, {}
 
     def remembered(model, *arguments):
-        parts = model["backbone"], model.get("neck"), (model.get("roi_head") or {}).get("shared_head")
-        if (key := repr([parts, arguments])) not in found:
+        if (key := repr([model["backbone"], arguments])) not in found:
             found[key] = probe(model, *arguments)
         return found[key]
 

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from densevit.adapt.head_swap import swap_head
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
+from densevit.adapt.resnet_ties import untie
 from densevit.adapt.rewiring import Incompatible, maps_read, rewire
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import as_list, import_densevit
@@ -64,6 +65,7 @@ def _swap(config: Config, backbone: Backbone) -> list[str]:
                 backbone = type(backbone)(arch=backbone.arch, stride=16)  # type: ignore[call-arg]
             changes.append(f"It resizes images by {stride}/16, so that its maps have stride 16.")
         changes += _adapt_input(config, model, new, backbone)
+        changes += untie(model)
         changes += _connect(config, model, new, backbone)
     elif backbone.takes_one_size:
         views = [
@@ -123,10 +125,6 @@ def _trained_weights(backbone: Backbone, new: Part, stages: Collection[int]) -> 
 
 def _old_levels(model: Part, resampler: Part | None, scope: str) -> list[Level]:
     old = model["backbone"]
-    if any("shared_head" in part and part["shared_head"] for part in dicts_in(model)):
-        raise Incompatible("its RoI head is the last stage of a ResNet (`shared_head`)")
-    if any("rfp_backbone" in part for part in dicts_in(model.get("neck"))):
-        raise Incompatible("its neck runs a second copy of the old backbone")
     try:
         plain = {key: value for key, value in old.items() if key not in NO_EFFECT_ON_SHAPES}
         module = build_on_meta(type(old)(plain), scope)
