@@ -64,8 +64,8 @@ PROBES: dict[str, Callable[[], object]] = {
     "mmengine": lambda: import_module("mmengine.runner"),
     "mmcv": lambda: import_module("mmcv.transforms"),
     "mmcv ops": _mmcv_ops,
-    "mmdet": lambda: import_module("mmdet.models"),
-    "mmseg": lambda: import_module("mmseg.models"),
+    "mmdet": lambda: [import_module(f"mmdet.{part}") for part in ("models", "datasets")],
+    "mmseg": lambda: [import_module(f"mmseg.{part}") for part in ("models", "datasets")],
     "fast paths": _fast_paths,
 }
 

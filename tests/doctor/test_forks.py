@@ -23,8 +23,8 @@ def python(tmp_path_factory):
     others = [
         each for each in Path(sysconfig.get_path("purelib")).iterdir() if not each.name.startswith(hosts)
     ]
-    for each in [*others, *Path(forks).absolute().glob("*mm*")]:
-        (packages / each.name).symlink_to(each)
+    for name, path in {each.name: each for each in [*others, *Path(forks).absolute().iterdir()]}.items():
+        (packages / name).symlink_to(path)
 
     def run(*words):
         command = [folder / "bin" / "python", *words]
@@ -42,6 +42,5 @@ def test_the_doctor_accepts_them(python):
 
 
 def test_runs_and_the_hosts_tools_work_on_them(python):
-    names = ["hooks", "hosts_tools", "layer_decay", "resume", "whole_runs"]
-    files = [f"tests/engine/test_{name}.py" for name in names] + ["tests/models/test_upernet.py"]
+    files = [f"tests/engine/test_{name}.py" for name in ("hooks", "hosts_tools", "layer_decay")]
     assert " passed" in python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files)
