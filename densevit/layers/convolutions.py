@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from densevit.ops.cpu.bands import is_hooked
-from densevit.ops.cpu.packed import pack
+from densevit.ops.cpu.packed import Convolution, pack
 
-# Each layer's packed form, and what it was made from. It cannot be copied or saved, so no layer holds it.
+# Each layer's weights' versions, and its form for each shape. These cannot be copied, so no layer holds them.
 _PACKED: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
 
 
@@ -43,14 +43,19 @@ class FoldedConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight * self.scale, self.shift)
 
-    def packed(self, example: Tensor) -> Any:
-        """This layer as a function of `ops.cpu.packed`, where `may_pack` allows it."""
-        tensors = self.weight, self.scale, self.shift
-        source = example.dtype, [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+    def packed(self, x: Tensor) -> Any:
+        """Its form in `ops.cpu.packed`, where `may_pack` allows one. The first shape to recur is packed."""
+        source = x.dtype, [(each.data_ptr(), each._version) for each in (self.weight, self.scale, self.shift)]
         if _PACKED[self][0] != source:
-            settings: Any = self.padding, self.stride, self.dilation
-            _PACKED[self] = source, pack(self.weight * self.scale, self.shift, example, *settings)
-        return _PACKED[self][1]
+            _PACKED[self] = source, {}
+        forms = _PACKED[self][1]
+        if form := forms.get(x.shape):
+            return form
+        weight, bias = (self.weight * self.scale).to(x.dtype), self.shift.to(x.dtype)
+        settings: Any = self.padding, self.stride, self.dilation
+        if not any(forms.values()):
+            forms[x.shape] = pack(weight, bias, x.shape, *settings) if x.shape in forms else None
+        return forms.get(x.shape) or Convolution(weight, bias, *settings)
 
 
 def allow_packing(model: nn.Module) -> None:

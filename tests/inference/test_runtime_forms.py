@@ -86,7 +86,8 @@ def resnets(**options):
     with torch.no_grad():
         if not packed.suits(torch.zeros(1)):
             pytest.skip("packed weights are for x86 CPUs")
-        ours(torch.randn(1, 3, 64, 64))
+        for _ in range(2):
+            ours(torch.randn(1, 3, 64, 64))
     return ours, deepcopy(ours)
 
 
@@ -101,9 +102,11 @@ def test_a_resnet_on_packed_weights_gives_the_same_maps(options, monkeypatch):
     ours, theirs = resnets(**options)
     monkeypatch.setattr(ours.stages[1][1], "forward", None)  # only the packed form can run
     for batch, *size in SHAPES:
+        allow_packing(ours)
         images = torch.randn(batch, 3, *(5 * side for side in size))
-        assert_close(ours(images), theirs(images))
-    if torch.cpu._is_avx512_bf16_supported():
+        for each in (images, images.flip(2), images[:, :, 1:]):  # plain, packed and plain weights again
+            assert_close(ours(each), theirs(each))
+    for _ in range(2 * torch.cpu._is_avx512_bf16_supported()):
         with torch.autocast("cpu"):
             assert_close(ours(images), theirs(images), 0.05)
 

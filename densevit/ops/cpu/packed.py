@@ -1,6 +1,7 @@
 """Convolutions for prediction, with weights kept in oneDNN's layout, and the sum and ReLU that follow."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,15 +23,17 @@ def suits(x: Tensor) -> bool:
 
 
 class Convolution:
-    """Takes channels-last maps of the type of `example`, and is fastest for those of about its size."""
+    """On channels-last maps of the weight's type. `settings` are the padding, stride and dilation."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, example: Tensor, *settings: Sequence[int], groups: int = 1
-    ) -> None:
-        """`settings` are the padding, stride and dilation."""
-        self.bias, self.settings = bias.to(example.dtype), (*settings, groups)
-        weight = weight.to(example.dtype).contiguous()
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.settings, example.shape)
+    def __init__(self, weight: Tensor, bias: Tensor, *settings: Sequence[int], groups: int = 1) -> None:
+        self.weight, self.bias, self.settings = weight, bias, (*settings, groups)
+
+    def packed_for(self, shape: Sequence[int]) -> Self:
+        """oneDNN's layout depends on the input's shape, and at any other is far slower than none."""
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(
+            self.weight.contiguous(), *self.settings, shape
+        )
+        return self
 
     def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
         arguments = self.weight, self.bias, *self.settings
@@ -47,13 +50,13 @@ class Convolution:
 class Winograd:
     """A 3x3 convolution that keeps the size, by F(4, 3) along both axes: a quarter of the multiplications."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, example: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> None:
         mix = weight.new_tensor(MIX_KERNEL)
         kernels = (torch.kron(mix, mix) @ weight.reshape(-1, 9).T).view(-1, weight.shape[1], 1, 1)
         biases = bias.new_zeros(6, 6, len(bias))
         biases[1, 1] = bias  # every output takes this point's product once
-        mixed = example[:, :1, ::4, ::4].expand(-1, 36 * weight.shape[1], -1, -1)
-        self.products = Convolution(kernels, biases.flatten(), mixed, (0, 0), (1, 1), (1, 1), groups=36)
+        self.products = Convolution(kernels, biases.flatten(), (0, 0), (1, 1), (1, 1), groups=36)
+        self.products.packed_for([shape[0], 36 * shape[1], *((side + 3) // 4 for side in shape[2:])])
 
     def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
         batch, channels, height, width = x.shape
@@ -67,12 +70,15 @@ class Winograd:
         return (y.relu() if activation == "relu" else y.contiguous()).permute(0, 3, 1, 2)
 
 
-def pack(weight: Tensor, bias: Tensor, example: Tensor, *settings: Sequence[int]) -> Convolution | Winograd:
+def pack(
+    weight: Tensor, bias: Tensor, shape: Sequence[int], *settings: Sequence[int]
+) -> Convolution | Winograd:
+    """The fastest form for inputs of one shape."""
     keeps_size = weight.shape[2:] == (3, 3) and all(tuple(pair) == (1, 1) for pair in settings)
-    is_large = min(weight.shape[:2]) >= LEAST_CHANNELS and example[:, 0].numel() >= LEAST_PIXELS
-    if keeps_size and is_large and example.dtype == torch.float32:
-        return Winograd(weight, bias, example)
-    return Convolution(weight, bias, example, *settings)
+    is_large = min(weight.shape[:2]) >= LEAST_CHANNELS and shape[0] * shape[2] * shape[3] >= LEAST_PIXELS
+    if keeps_size and is_large and weight.dtype == torch.float32:
+        return Winograd(weight, bias, shape)
+    return Convolution(weight, bias, *settings).packed_for(shape)
 
 
 def _mixed(tiles: Tensor, rows: list[list[int]]) -> Tensor:
