@@ -31,7 +31,7 @@ class LayerDecayOptimizerConstructor(DefaultOptimWrapperConstructor):
         names = {parameter: name for name, parameter in module.named_parameters()}
         for group in params:
             (parameter,) = group["params"]
-            group["lr"] = group.get("lr", self.base_lr) * scales.get(parameter, 1)
+            group["lr"] = group.get("lr", self.optimizer_cfg["lr"]) * scales.get(parameter, 1)
             if parameter.ndim == 1 or names[parameter].endswith((".bias", "pos_embed", "_token", "_tokens")):
                 group["weight_decay"] = 0.0
 
