@@ -17,7 +17,7 @@ from densevit.data.cache import reading_once
 from densevit.data.checked import INIT, CheckedDataset
 from densevit.data.coco_file import labels_of, read_coco
 from densevit.data.findings import Findings, describe
-from densevit.data.sources.division import TRAINED_ON
+from densevit.data.sources.division import TRAINED_ON, describe_copies
 from densevit.errors import UserError
 from densevit.models.build import scope_of
 from densevit.tasks import task_of
@@ -79,7 +79,7 @@ def _without_trained(config: Config, options: dict[str, Any], dataset: Any, spli
         twin.update(dict(trained_on=sorted(copies)) if copies else {})
     if copies:
         dataset = _build_lazily(config, options)
-        dataset.surveyed.findings.note(TRAINED_ON, *(f"{one} is {two}" for one, two in copies.items()))
+        dataset.surveyed.findings.note(TRAINED_ON, *describe_copies(copies).values())
         dataset.surveyed.files.update(copies)
     return dataset
 

@@ -32,8 +32,8 @@ class DataSummary:
 
 
 @reading_once()
-def report_data(config: Config, folder: Path) -> DataSummary:
-    """Raises `UserError` at the end if the data has faults."""
+def report_data(config: Config, folder: Path, is_told: bool = False) -> DataSummary:
+    """Raises `UserError` at the end if the data has faults. `is_told`: `init` has just counted the files."""
     names = ["train", "val"]
     if split_datasets(config, "test") != split_datasets(config, "val"):
         names.append("test")
@@ -48,7 +48,8 @@ def report_data(config: Config, folder: Path) -> DataSummary:
     classes, totals = splits[0].dataset.classes, {}
     for name in dict.fromkeys(split.name for split in splits):  # a split may join several data sets
         surveys = [split.survey for split in splits if split.name == name]
-        print(describe_split(name, surveys))
+        if not is_told:
+            print(describe_split(name, surveys))
         totals[name] = dict(
             images=sum(len(survey.samples) for survey in surveys),
             counts={kind: sum(s.amounts[label] for s in surveys) for label, kind in enumerate(classes)},
@@ -56,7 +57,7 @@ def report_data(config: Config, folder: Path) -> DataSummary:
             images_without_objects=sum(survey.empty for survey in surveys),
             images_without_labels=sum(survey.unlabelled for survey in surveys),
         )
-    if unused := unused_files(splits):
+    if (unused := unused_files(splits)) and not is_told:
         print(printable(describe_unused(unused)))
     summary = dict(
         classes=classes,

@@ -59,7 +59,8 @@ def adapt_to_data(
     changes += [describe_unused(unused)] if (unused := unused_files(splits)) else []
     classes = splits[0].dataset.classes
     _size_heads(config, len(classes))
-    changes.append(f"Every head is sized for {len(classes)} classes: {listing([*map(repr, classes)], 12)}")
+    counted = f"{len(classes)} class{'es' * (len(classes) != 1)}"
+    changes.append(f"Every head is sized for {counted}: {listing([*map(repr, classes)], 12)}")
     adapt_to_images(config, splits, changes)
     images, windows = len(splits[0].survey.samples), Windows()
     is_fitted = images < recipe_of(config).enough

@@ -58,7 +58,9 @@ def add_fitting(parser: _ActionsContainer) -> None:
             help=f"where the {flag} are in DIR, such as '{example}' (default: found)",
         )
     parser.add_argument(
-        "--format", help="masks, instances, coco, yolo, voc, labelme, via or results (default: by content)"
+        "--format",
+        help="masks, instances, coco, yolo, voc, cvat, labelme, via, text, table or results "
+        "(default: by content)",
     )
     parser.add_argument(
         "--splits", metavar="PATTERN", help="the lists of each split's images, such as 'fold1/{split}.txt'"
@@ -101,7 +103,8 @@ def add_device(parser: ArgumentParser) -> None:
         "--precision",
         choices=["auto", "mixed", "fp32", "bf16", "fp16"],
         default="auto",
-        help="auto is bf16 for training on a GPU that has it, and fp32 otherwise",
+        help="auto trains in bf16 on a GPU that has it, and the configs segmentation and detection on such a "
+        "CPU too; all else is fp32",
     )
 
 

@@ -38,6 +38,7 @@ class Evaluation(BaseLoop):
         self.precision, self.call_hook, self.accelerator = precision, call_hook, accelerator
         self.one_size = one_size  # the model takes no batch of several sizes
         self.every = 1  # a run that is short of time scores only one batch in so many
+        self.is_cut_short = False  # a hook may set it, on all processes at once
         self.device = next(model.parameters()).device
         evaluator.dataset_meta = getattr(loader.dataset, "metainfo", {})
         for metric in evaluator.metrics:
@@ -56,6 +57,8 @@ class Evaluation(BaseLoop):
         with closing(load_batches(loader, enumerate(chosen), self.device)) as batches:
             for index, batch in enumerate(Progress(batches, f"{mode} batch", total=len(chosen))):
                 self._score(index, batch.data)
+                if self.is_cut_short:
+                    break
         torch.backends.cudnn.benchmark = searches
         # The sampler repeats a few images so that all processes get as many; this drops the repeats.
         with muted() if mode == "val" else unfiltered():  # metrics log their tables by class

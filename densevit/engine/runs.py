@@ -51,7 +51,7 @@ def train(
     task_of(config).mend(config)
     with _session(config, device) as chosen:
         if report and is_main_process():
-            report_data(config, Path(config.work_dir, "check"))
+            report_data(config, Path(config.work_dir, "check"), is_told=not config.get("resume"))
         splits = ["train", "val"] if config.get("val_dataloader") else ["train"]
         notes = check_config(config, splits)
         with WorkFolder(config.work_dir).claimed() if is_main_process() else nullcontext():

@@ -8,7 +8,9 @@ from tiny_runs import score, segmentation_config
 from untrained import save_untrained
 
 from densevit import Predictor
+from densevit.cli import main
 from densevit.configure.loading import load_config
+from densevit.data.formats import SUFFIXES
 
 
 def imports_of(*words):
@@ -25,6 +27,13 @@ def test_help_imports_no_large_library(words):
     assert "densevit.errors" in modules
     assert "error:" not in printed
     assert not modules & {"torch", "mmengine", "numpy"}
+
+
+def test_help_names_every_label_format(capsys):
+    with pytest.raises(SystemExit):
+        main(["init", "--help"])
+    described = capsys.readouterr().out.rpartition("--format FORMAT")[2].partition("--splits")[0]
+    assert set(SUFFIXES) <= set(described.replace(",", "").split())
 
 
 def test_a_misspelt_config_does_not_wait_for_torch():

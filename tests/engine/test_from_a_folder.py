@@ -22,6 +22,7 @@ from densevit import cli
 from densevit.adapt import framing
 from densevit.configure.loading import load_config
 from densevit.data.scenes import write_scenes
+from densevit.engine.evaluation import Evaluation
 from densevit.engine.training import pacing
 from densevit.engine.training.head_start import HeadStart
 from densevit.errors import UserError
@@ -53,7 +54,9 @@ def run(task, data, work, **flags):
 def test_a_folder_gives_a_model_its_scores_and_a_report(task, tmp_path, capsys):
     data, work = write_data(task, tmp_path / "data", train=8, val=3), tmp_path / "work"
     result = run(task, data, work, size=64, epochs=2)
-    assert "The 4 steps will take about" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The 4 steps will take about" in printed
+    assert printed.count("train: 8 images") == 1
     assert (work / "check" / "samples.png").is_file()
     assert "the val split: 3 images" in (work / "report.html").read_text()
     assert ("coco/segm_mAP" if task == "detection" else "mIoU") in result.scores
@@ -150,6 +153,23 @@ def test_a_long_validation_is_thinned():
     validations = -(-schedule.max_iters // schedule.val_interval)
     assert 570 < schedule.max_iters * 0.5 + validations * (900 / every + 1) < 600
     assert every == 10
+
+
+def test_a_few_slow_validation_images_are_thinned_too():
+    config = load_config("segmentation")
+    pacing.Pace(step=1, validation=7 * 14, saving=1).fit(config, pacing.Budget(2, pacing.time.monotonic()), 7)
+    scored = len(range(0, 7, config.time_limit.val_every))
+    assert scored == 3
+    assert 100 < config.train_cfg.max_iters + scored * 14 < 120
+
+
+def test_timing_gives_up_on_a_slow_validation(tmp_path, monkeypatch):
+    scored, score = [], Evaluation._score
+    monkeypatch.setattr(Evaluation, "_score", lambda self, n, data: scored.append(n) or score(self, n, data))
+    data = write_data("segmentation", tmp_path / "data", train=4, val=4)
+    run("segmentation", data, tmp_path / "work", size=64, epochs=1)
+    assert scored == [0, 1, 0, 1, 2, 3]  # two batches use up the 3 seconds of patience
+    assert "the val split: 4 images" in (tmp_path / "work" / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

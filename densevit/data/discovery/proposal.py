@@ -79,7 +79,7 @@ def propose(root: str, stated: Stated, dense: bool, remarks: list[str]) -> Sourc
         **{role: " ".join(starts) for role, starts in source.splits.items() if any(starts)},
         **source.lists,
     }:
-        remarks.append(f"Splits: {'; '.join(f'{role} is {place}' for role, place in places.items())}")
+        remarks.append(f"Splits: {'; '.join(f'{role} is in {place}' for role, place in places.items())}")
     return source
 
 

@@ -60,7 +60,7 @@ def _divide(root: str, source: Source, pairing: Pairing, compared: bool) -> dict
         _drop_links(root, part, small)
     for role, other, problem in () if source.keep_copies else _OVERLAPS:
         copies = find_copies(root, *pictures(role), *pictures(other))
-        parts[role].leave_out(problem, {one: f"{one} is {two}" for one, two in copies.items()})
+        parts[role].leave_out(problem, describe_copies(copies))
     if source.holdout:
         held = _hold_out(*pictures("train"), source, parts["val"].findings)
         parts["val"].samples += [sample for sample in parts["train"].samples if sample.image in held]
@@ -105,6 +105,11 @@ def _assign(root: str, source: Source, pairing: Pairing) -> dict[str, Part]:
     for label, item in pairing.orphans:
         parts[role_of(label) or "train"].missing.append(("Labels without an image", item))
     return parts
+
+
+def describe_copies(copies: dict[str, str]) -> dict[str, str]:
+    """A note's item for each image. One that two splits list is its own original."""
+    return {one: one if one == two else f"{one} is {two}" for one, two in copies.items()}
 
 
 def _drop_links(root: str, part: Part, small: dict[str, bytes]) -> None:

@@ -69,6 +69,7 @@ class TrainLoop(BaseLoop):
     def run(self) -> torch.nn.Module:
         runner = self.runner
         runner.call_hook("before_train")
+        self.monitor.restart_clock(self.iter)  # a head start is no part of the first step
         try:
             with self.stop.listening(), closing(self._batches()) as batches:
                 self._finish(batches)

@@ -49,7 +49,7 @@ class Monitor:
         self.interval = max(1, min(interval, state.max_iters // 20))
         self.delayed = DelayedScalars(GPU_DELAY if step.device.type == "cuda" else 0)
         self.first = state.iter + 1
-        self.progress = self._progress_from(state.iter)
+        self.restart_clock(state.iter)
         self.unlogged: dict[str, list[float]] = defaultdict(list)
         self.latest: dict[str, float] = {}
         self.skips_in_a_row = 0
@@ -78,10 +78,10 @@ class Monitor:
             self.progress.postfix = f"loss {shown['loss']:.4f}  lr {self._rate():.2e}"
         self.progress.advance(show=is_due or number == self.first)
         if number == self.first:  # it paid for start-up, so it says little about the time left
-            self.progress = self._progress_from(number)
+            self.restart_clock(number)
 
-    def _progress_from(self, step: int) -> Progress:
-        return Progress(None, "step", LONGEST_SILENCE, initial=step, total=self.state.max_iters)
+    def restart_clock(self, step: int) -> None:
+        self.progress = Progress(None, "step", LONGEST_SILENCE, initial=step, total=self.state.max_iters)
 
     def _receive(self, row: dict[str, float]) -> None:
         self.stop_signal = int(row.pop("stop", 0)) or self.stop_signal

@@ -29,6 +29,7 @@ from densevit.errors import UserError, require_count
 FEWEST_STEPS, FEWEST_VAL_BATCHES = 10, 20
 MOST_MINUTES = 10**5
 VALIDATION_SHARE = 0.08  # of the time; a single validation may take twice that, and is thinned beyond it
+MOST_VALIDATION_SHARE = 0.3  # beyond this, it is thinned to fewer than FEWEST_VAL_BATCHES
 _SPARE_SHARE, _SPARE_SECONDS = 0.02, 6  # for imports that came before the clock, and for the last files
 _SAVED_BYTES_A_SECOND = 2**28
 
@@ -74,7 +75,7 @@ class Pace:
         """`step` and `loader` are used up. The model stays as it is."""
         patience = min(max(3.0, 0.6 * (budget.minutes or 0)), 30)
         saved = 4 * sum(each.nbytes for each in step.model.parameters())  # with moments and best.pth
-        checking = _time_validation(validation) if validation else 0.0
+        checking = _time_validation(validation, patience) if validation else 0.0
         with closing(loader.take(10**9)) as batches:
             pace = cls(_time_steps(step, batches, patience), checking, 0.5 + saved / _SAVED_BYTES_A_SECOND)
             return replace(pace, head_start=_time_head_start(head_start, batches)) if head_start else pace
@@ -93,13 +94,16 @@ class Pace:
         left = budget.seconds_left()
         allowed = VALIDATION_SHARE * max(left, 1)
         every = max(1, min(ceil(self.validation / (2 * allowed)), val_batches // FEWEST_VAL_BATCHES))
-        each = self.validation / every + self.saving
+        every = max(every, min(ceil(self.validation / (MOST_VALIDATION_SHARE * max(left, 1))), val_batches))
+        taken = ceil(val_batches / every)
+        each = self.validation * taken / max(val_batches, 1) + self.saving
         validations = min(max(1, int(allowed / each)), VALIDATIONS)
         steps = bisect(range(1, 10**9), left - validations * each, key=self.training)
         steps = min(all_gather_object(steps))
         if steps < FEWEST_STEPS:
             steps = FEWEST_STEPS
-            warn(f"A step takes {self.step:.2g} s here, so even the fewest, {steps}, overrun --minutes.")
+            over = self.training(steps) + validations * each - left
+            warn(f"Even the fewest steps, {steps}, overrun --minutes here, by about {_duration(over)}.")
         set_length(config, steps, ceil(steps / validations))
         config.time_limit = dict(minutes=budget.minutes, val_every=every)
         say(
@@ -107,7 +111,7 @@ class Pace:
             f"{self.step:.2g} s and {validations} validation{'s' * (validations > 1)}."
         )
         if every > 1:
-            say(f"To save time, validation takes {ceil(val_batches / every):,} of {val_batches:,} batches.")
+            say(f"To save time, validation takes {taken:,} of {val_batches:,} batches.")
 
 
 def keep_schedule(config: Config, stored: Mapping[str, Any], minutes: float | None) -> None:
@@ -155,13 +159,19 @@ def _time_head_start(head_start: HeadStart, batches: Iterator[list[Batch]]) -> C
     return lambda steps: keeping * head_start.batches(steps) + each * head_start.steps(steps)
 
 
-def _time_validation(validation: Evaluation) -> float:
-    """From the batches after the first, which pays for starting up."""
-    times, trial, count = [time.monotonic()], copy(validation), len(validation.dataloader)
-    trial.every = ceil(count / (32 if trial.device.type == "cuda" else 4))
-    trial.call_hook = lambda name, **unused: (
-        times.append(time.monotonic()) if name == "after_val_iter" else None
-    )
+def _time_validation(validation: Evaluation, patience: float) -> float:
+    """From the batches after the first, which pays for starting up. A slow CPU stops after `patience`."""
+    times: list[float] = []
+    trial, count = copy(validation), len(validation.dataloader)
+    on_gpu = trial.device.type == "cuda"
+    trial.every = ceil(count / (32 if on_gpu else 4))
+
+    def clock(name: str, **unused: Any) -> None:
+        if name == ("after_val_iter" if times else "before_val_iter"):
+            times.append(time.monotonic())
+            trial.is_cut_short = not on_gpu and max(all_gather_object(times[-1] - times[0])) > patience
+
+    trial.call_hook = clock
     with quiet():
         trial.run()
     steady = times[1:] if len(times) > 2 else times

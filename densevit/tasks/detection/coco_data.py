@@ -138,7 +138,9 @@ def _choose_weights(config: Config, images: int, changes: list[str]) -> None:
             "--pretrained WEIGHTS."
         )
     elif is_pretrained(backbone.get("init_cfg")):
-        changes.append(f"The backbone starts from the weights {backbone['init_cfg']['checkpoint']!r}.")
+        source = backbone["init_cfg"]["checkpoint"]  # "imagenet" also stands for DINOv2's
+        named = "its published weights" if source == "imagenet" else f"the weights {source!r}"
+        changes.append(f"The backbone starts from {named}.")
 
 
 def check_objects(config: Config, splits: list[Split], findings: Findings) -> None:
