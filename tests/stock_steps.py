@@ -106,6 +106,9 @@ def batch(config, side):
     images = list(torch.randint(96, 144, (2, 3, side, side), dtype=torch.uint8))
     samples = [sample(side, index) for index in range(2)]
     steps = {str(part.get("type")) for part in dicts_in(config.get("train_dataloader") or {})}
+    if "RTMDetSepBNHead" in str(config.model):  # it would read masks, as tensors
+        for one in samples:
+            del one.gt_instances.masks
     if "LoadProposals" in steps:
         for one in samples:
             one.proposals = InstanceData(bboxes=one.gt_instances.bboxes + 1, scores=torch.ones(2))

@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from densevit.adapt.head_swap import swap_head
 from densevit.adapt.optimiser_swap import swap_optimiser
 from densevit.adapt.probing import SIDE, Level, MetaInit, build_on_meta, output_levels
-from densevit.adapt.resnet_ties import untie
 from densevit.adapt.rewiring import Incompatible, maps_read, rewire
+from densevit.adapt.untying import untie
 from densevit.configure.overrides import dicts_in, is_pretrained
 from densevit.configure.parts import as_list, import_densevit
 from densevit.errors import UserError, first_line

@@ -1,4 +1,4 @@
-"""Frees a detector's neck and heads from the ResNet that they were made for."""
+"""Frees a detector's neck and heads from the backbone that they were made for."""
 
 from typing import Any
 
@@ -22,4 +22,21 @@ def untie(model: dict[str, Any]) -> list[str]:
             type="ChannelMapper", in_channels=[width], out_channels=width, kernel_size=1
         )
         return [f"Added the neck ChannelMapper: the RoI head, a ResNet's last stage, reads {width} channels."]
+    if isinstance(neck, dict) and neck["type"] == "CSPNeXtPAFPN":
+        return _map_channels(model, old, neck)
     return []
+
+
+def _map_channels(model: dict[str, Any], old: dict[str, Any], neck: dict[str, Any]) -> list[str]:
+    """RTMDet's neck keeps its inputs' widths, which GroupNorm must divide. A P6 model reads stride 64."""
+    given, width = list(neck["in_channels"]), neck["out_channels"]
+    has_fourth = len(given) == 4 and len(old.get("out_indices", ())) == 4
+    if not has_fourth and (neck.get("norm_cfg") or {}).get("type") != "GN":
+        return []
+    if has_fourth:
+        old["out_indices"] = old["out_indices"][:3]
+    mapper = dict(type="ChannelMapper", in_channels=given[:3], out_channels=width, kernel_size=1)
+    mapper |= dict(num_outs=len(given), norm_cfg=neck.get("norm_cfg"), act_cfg=None)
+    neck["in_channels"] = [width] * len(given)
+    model["neck"] = [type(neck)(mapper), neck]
+    return [f"Added the neck ChannelMapper, which gives CSPNeXtPAFPN {len(given)} maps of {width} channels."]
