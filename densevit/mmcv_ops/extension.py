@@ -89,19 +89,21 @@ def carafe_forward(features: Tensor, masks: Tensor, *buffers: Tensor, **kernel: 
     *spare, output = buffers
     if spare:
         spare[0].copy_(features)
-    output.copy_(carafe(*precise(features, masks), *_carafe_settings(kernel)))
+    features, masks = precise(features, masks)
+    output.copy_(carafe(features, masks, *_carafe_settings(kernel)))
 
 
 def carafe_backward(
     grad_output: Tensor, features: Tensor, masks: Tensor, *buffers: Tensor, **kernel: int
 ) -> None:
+    grad_output, features, masks = precise(grad_output, features, masks)
     with without_autocast(features):
-        grads = carafe_gradients(*precise(grad_output, features, masks), *_carafe_settings(kernel))
+        grads = carafe_gradients(grad_output, features, masks, *_carafe_settings(kernel))
     for buffer, grad in zip(buffers[-2:], grads, strict=True):
         buffer.copy_(grad)
 
 
-def _carafe_settings(kernel: dict[str, int]) -> Any:
+def _carafe_settings(kernel: dict[str, int]) -> tuple[int, int, int]:
     return kernel["kernel_size"], kernel["group_size"], kernel["scale_factor"]
 
 
