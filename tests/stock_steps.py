@@ -142,7 +142,7 @@ def take_step(config):
 def stepped(model, config):
     """Forward, loss, backward and the optimiser's step, which must change weights and leave them finite."""
     model.train()
-    MessageHub.get_current_instance().update_info("epoch", 0)  # as a Runner does; TOOD reads it
+    MessageHub.get_current_instance().update_info_dict(dict(epoch=0, iter=0))  # as a Runner does
     if "densevit." in str(config.model):  # as `densevit train` lays it out
         to_device(model, torch.device("cpu"))
     trained = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]

@@ -18,13 +18,20 @@ def untie(model: dict[str, Any]) -> list[str]:
         return ["Neck: RFP -> FPN. Its recursion ran a second copy of the old backbone."]
     if (model.get("roi_head") or {}).get("shared_head") and not neck:
         width = model["roi_head"]["bbox_roi_extractor"]["out_channels"]
-        model["neck"] = type(old)(
-            type="ChannelMapper", in_channels=[width], out_channels=width, kernel_size=1
-        )
-        return [f"Added the neck ChannelMapper: the RoI head, a ResNet's last stage, reads {width} channels."]
+        return _project(model, width, "the RoI head, a ResNet's last stage,")
+    if old["type"] == "HourglassNet" and not neck:  # each stack is supervised, and only the last predicts
+        old["num_stacks"] = model["bbox_head"]["num_feat_levels"] = 1
+        change = "bbox_head.num_feat_levels is 1: the others read the hourglass's earlier stacks."
+        return [change, *_project(model, model["bbox_head"]["in_channels"], "the corner head")]
     if isinstance(neck, dict) and neck["type"] == "CSPNeXtPAFPN":
         return _map_channels(model, old, neck)
     return []
+
+
+def _project(model: dict[str, Any], width: int, reader: str) -> list[str]:
+    mapper = dict(type="ChannelMapper", in_channels=[width], out_channels=width, kernel_size=1)
+    model["neck"] = type(model["backbone"])(mapper)
+    return [f"Added the neck ChannelMapper, as {reader} reads {width} channels."]
 
 
 def _map_channels(model: dict[str, Any], old: dict[str, Any], neck: dict[str, Any]) -> list[str]:

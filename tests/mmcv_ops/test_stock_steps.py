@@ -63,6 +63,7 @@ def test_a_user_of_each_operation_trains_and_predicts(name, caller, trains, pred
     assert len(found) and found.bboxes.isfinite().all() and found.scores.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -71,6 +72,7 @@ def test_a_user_of_each_operation_trains_and_predicts(name, caller, trains, pred
         "detectors/cascade-rcnn_r50-rfp_1x_coco.py",  # its neck holds a ResNet
         "faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco.py",  # and its head a ResNet's last stage
         "rtmdet/rtmdet_l_swin_b_p6_4xb16-100e_coco.py",  # GroupNorm, and a level at stride 64
+        "centripetalnet/centripetalnet_hourglass104_16xb6-crop511-210e-mstest_coco.py",  # it reads two stacks
         "efficientnet/retinanet_effb3_fpn_8xb4-crop896-1x_coco.py",  # its head shares weights between levels
     ],
     ids=lambda name: name.split("/")[0],
