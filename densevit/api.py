@@ -106,6 +106,7 @@ def _fitted(command: str, config: AnyPath | Config, **flags: Any) -> tuple[Confi
     from densevit.data.discovery.questions import Question
     from densevit.data.findings import Findings
     from densevit.engine.hardware.device import choose_device
+    from densevit.engine.session import session
 
     images, labels, augment = (
         [flags[key]] if isinstance(flags[key], str) else flags[key] or ()
@@ -119,9 +120,9 @@ def _fitted(command: str, config: AnyPath | Config, **flags: Any) -> tuple[Confi
     if given and not flags["data_root"]:
         raise UserError(f"{' and '.join(given)} need --data-root, the folder that the config is fitted to.")
     new = configured(config, flags["cfg_options"])
-    changes, findings = swap_backbone(new, flags["backbone"]) if flags["backbone"] else [], Findings()
     try:
-        with reading_once():
+        with session(), reading_once():
+            changes, findings = swap_backbone(new, flags["backbone"]) if flags["backbone"] else [], Findings()
             if flags["data_root"]:
                 changes += adapt_to_data(new, flags["data_root"], stated, wishes)
                 findings = survey_config(new, ("train", "val", "test"))[1]
@@ -146,8 +147,10 @@ def check(
     loaded = configured(config, cfg_options, data_root)
 
     from densevit.adapt.data_report import report_data
+    from densevit.engine.session import session
 
-    return report_data(loaded, Path(out or Path("work_dirs", _name_of(loaded), "check")).expanduser())
+    with session():
+        return report_data(loaded, Path(out or Path("work_dirs", _name_of(loaded), "check")).expanduser())
 
 
 @in_turn()

@@ -95,7 +95,8 @@ class Progress(tqdm):
             each = self.format_dict["elapsed"] / (self.n - self.initial)
             count = f"{self.n}/{self.total}" if self.total else self.n
             left = self.total and f"{self.format_interval(each * (self.total - self.n))} left"
-            say("  ".join(filter(None, [f"{self.desc} {count}", self.postfix, f"{each:.2f} s each", left])))
+            pace = f"{each:.2f} s each" if each >= 0.01 else f"{1000 * each:.1f} ms each"
+            say("  ".join(filter(None, [f"{self.desc} {count}", self.postfix, pace, left])))
 
 
 Progress.set_lock(threading.RLock())  # tqdm's own would fix multiprocessing's start method

@@ -69,6 +69,14 @@ def test_runs_in_a_thread_leave_the_process_as_it_was(config, tmp_path):
     assert len({torch.load(run.checkpoint)["meta"]["seed"] for run in runs}) == 2
 
 
+def test_init_and_check_print_plain_lines_and_leave_the_process_as_it_was(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("densevit.console.SECONDS_BETWEEN_LINES", 0)
+    config, before = segmentation_config(tmp_path), process_state()
+    densevit.check(densevit.init(config, tmp_path / "own.py", data_root=tmp_path / "data"), tmp_path)
+    assert process_state() == before
+    assert "Reading images" in {line[:14] for line in capsys.readouterr().out.splitlines()}
+
+
 def test_an_interrupt_saves_and_raises(config, tmp_path):
     class Interrupt(Hook):
         def before_train_iter(self, *unused, **named):

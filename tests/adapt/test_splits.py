@@ -94,6 +94,14 @@ def test_copies_are_neither_scored_after_training_nor_trained_on_before_testing(
     assert any("left out of the score. (3)" in note for note in check_config(config))
 
 
+def test_an_image_that_two_lists_name_is_noted_by_its_name_alone(root):
+    write_scenes(root, range(8))
+    for name, numbers in dict(train="01234", val="56", test="47").items():
+        write("\n".join(numbers), root / f"{name}.txt")
+    notes = check_config(init(SEGMENTOR, root))
+    assert any(note.endswith("are not trained on. (1)\n    images/4.png") for note in notes)
+
+
 def test_relatives_stay_together_and_adding_images_moves_none(root):
     def add(seeds):
         for seed in seeds:

@@ -124,7 +124,7 @@ def find_copies(
     # A fixed camera gives equal thumbnails of different things, so a closer look decides.
     suspects = sorted({images[one] for one in pairs[:, 0]} | {others[other] for other in pairs[:, 1]})
     paths = [os.path.join(root, image) for image in suspects]
-    closer = dict(zip(suspects, inspect_files("likenesses", root, paths, _look_closer), strict=True))
+    closer = dict(zip(suspects, inspect_files("look-alikes", root, paths, _look_closer), strict=True))
     for one, other in pairs:
         if images[one] not in found and _are_equal(closer[images[one]], closer[others[other]]):
             found[images[one]] = others[other]
