@@ -66,7 +66,7 @@ class Graph(nn.Module):
                     f"{self.runtime} computes in the types that {self.file.path} states, and only OpenVINO "
                     "has bf16, for fp32 and INT8 files. Drop --precision here."
                 )
-            say(f"Running {self.file.path} in {self.runtime}{' at bf16' if dtype else ''}.")
+            say(f"Running {self.file.path.name} in {self.runtime}{' at bf16' if dtype else ''}.")
             with self._explained():
                 graph = self.file.graph(self.unused)
                 graph, hint = (_in_bf16(graph), "dynamic") if dtype else (graph, "f32")

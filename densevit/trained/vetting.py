@@ -75,6 +75,8 @@ def vetted_config(stored: dict[str, Any], source: Source, with_data: bool) -> Co
 
 def vetted(value: Any, scope: str | None, kinds: Sequence[str], key: Any = None, paths: bool = False) -> Any:
     """A safe copy of the value of `key`, whose components are in the registries named `kinds`."""
+    if paths and _is_text(key, value):
+        return deepcopy(value)
     if isinstance(value, dict):
         paths = paths or key in ("dataset", "datasets") or kinds == ("METRICS",)
         return {k: vetted(v, scope, kinds, k, paths) for k, v in value.items() if k not in _DROPPED}
@@ -93,6 +95,13 @@ def vetted(value: Any, scope: str | None, kinds: Sequence[str], key: Any = None,
     if not is_safe:
         raise UserError(f"has {key}={value[:80]!r}, which is unknown here or could run code or write files")
     return value
+
+
+def _is_text(key: Any, value: Any) -> bool:
+    """Class names, and a source: only our own readers open its files, and nothing is built from it."""
+    if key == "classes":  # mmengine would take a lone string for a file
+        return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    return key == "source" and isinstance(value, dict) and "type" not in value
 
 
 def registered(name: str, scope: str | None, kinds: Sequence[str]) -> Any:

@@ -87,6 +87,16 @@ def test_shipped_models_pass_with_their_data(name):
     assert kept.model.data_preprocessor == config.model.data_preprocessor
 
 
+@pytest.mark.parametrize("with_data", [False, True])
+def test_class_names_and_split_lists_pass_whatever_they_are_called(with_data):
+    names = ["pickle", "logo.yaml", "http://example.org/dog"]
+    source = dict(format="yolo", images="*.jpg", labels="*.txt", names=names, lists=dict(test="split.yaml"))
+    config = load_config("detection").to_dict()
+    config["test_dataloader"]["dataset"].update(source=source, metainfo=dict(classes=names))
+    kept = vetted_config(config, "a.pth", with_data).test_dataloader.dataset
+    assert (kept.source, kept.metainfo.classes) == (source, names)
+
+
 @pytest.mark.slow
 def test_every_shipped_config_is_read_back_and_passes():
     for name in shipped_configs():
@@ -143,9 +153,10 @@ def test_text_that_is_not_plain_data_is_not_run(text, edited):
         {"test_dataloader.dataset.pipeline": [dict(type="RandomResize", resize_type="os.mkdir", path="ran")]},
         {"test_dataloader.dataset.ann_file": "labels.pkl"},
         {"test_dataloader.dataset.data_root": "file:///nowhere"},
+        {"test_dataloader.dataset.metainfo.classes": "file:///nowhere"},
         {"test_evaluator": dict(_delete_=True, type="DumpResults", out_file_path="ran")},
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_config_that_could_act_is_refused(options, edited, scenes, monkeypatch):
     Path("planted.py").write_text("open('ran', 'w')")
