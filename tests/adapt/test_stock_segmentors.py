@@ -42,7 +42,8 @@ def batch(config):
     samples = [task_of(config).random_labels(random, SIZE, 2) for _ in range(2)]
     for sample in samples:
         sample.set_metainfo(dict(ori_shape=SIZE, img_shape=SIZE))
-    images = [torch.randint(256, (3, *SIZE), dtype=torch.uint8) for _ in samples]
+    bands = config.model.backbone.get("in_channels", 3)
+    images = [torch.randint(256, (bands, *SIZE), dtype=torch.uint8) for _ in samples]
     return dict(inputs=images, data_samples=samples)
 
 
@@ -56,6 +57,7 @@ def with_small_crops(config):
 def train_and_predict(config):
     """One step from random weights. Returns the backbone's and neck's weights that it did not reach."""
     config.model.backbone.init_cfg = None
+    task_of(config).mend(config)  # as every command does
     model = to_device(build_model(config), torch.device("cpu"))
     model.init_weights()
     before = [weight.detach().clone() for weight in model.backbone.parameters()]
@@ -81,6 +83,8 @@ def train_and_predict(config):
         (DEEPLAB, "swin", False),
         (OCRNET, "vit", True),
         ("mmseg::dmnet/dmnet_r50-d8_4xb4-80k_ade20k-512x512.py", "pvtv2", False),
+        ("mmseg::upernet/upernet_r18_4xb4-80k_ade20k-512x512.py", "swin", False),  # it states no padding
+        ("mmseg::swin/swin-tiny-patch4-window7_upernet_1xb8-20k_levir-256x256.py", "swin", False),  # 6 bands
         ("mmseg::hrnet/fcn_hr18s_4xb4-80k_ade20k-512x512.py", "swin", False),
     ],
     ids=lambda value: Path(str(value)).stem,

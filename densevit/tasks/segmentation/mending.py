@@ -16,6 +16,8 @@ def mend_segmentor(config: Config) -> None:
     for part in dicts_in(config.get("model")):
         if "loss_decode" in part:
             part["loss_decode"] = mended_losses(part["loss_decode"])
+        if type_name(part) == "SegDataPreProcessor" and not (part.get("size") or part.get("size_divisor")):
+            part["size_divisor"] = 1  # training needs one of the two, and some stock configs have neither
     _use_ours(config.get("model"), "DMHead")
     _use_ours(config.get("tta_model"), "SegTTAModel")
     steps = steps_for_testing(config)
