@@ -5,6 +5,7 @@ mmengine hides errors raised while it imports this module, so nothing here may f
 
 import pkgutil
 from importlib import import_module
+from importlib.util import find_spec
 
 from mmengine import registry as root
 
@@ -21,10 +22,7 @@ class LazyRegistry(root.Registry):
 
     def own(self, name: str) -> type | None:
         """Our component of this name, if there is one."""
-        # mmseg takes a second to import, and a detector has no use for it.
-        scope = root.DefaultScope.get_current_instance()
-        last = "densevit.models.segmentation" if scope and scope.scope_name == "mmdet" else None
-        for package in sorted(self.packages, key=lambda package: package == last):
+        for package in self.packages:
             if name in self.module_dict:
                 break
             import_package(package)
@@ -40,15 +38,15 @@ def import_package(name: str) -> None:
         import_module(module.name)
 
 
+# A detector has no use for mmseg, whose models import mmdet's wherever that is installed.
+_DETECTORS = ["models.detr", "models.rfdetr", "models.detection"] if find_spec("mmdet") else []
 MODELS = LazyRegistry(
     root.MODELS,
     "models.backbones",
     "models.necks",
     "models.classification",
+    *_DETECTORS,
     "models.segmentation",
-    "models.detr",
-    "models.rfdetr",
-    "models.detection",
 )
 TASK_UTILS = LazyRegistry(root.TASK_UTILS, "models.detr", "models.detection")
 METRICS = LazyRegistry(root.METRICS, "evaluation")

@@ -55,7 +55,8 @@ def fit_pipelines(config: Config, split: Split, wishes: Wishes, changes: list[st
         window = most if test_cfg.get("mode") == "slide" else framing.window(most)
     _train_on(config, framing, window)
     _test_on(config, framing)
-    things = f", where small things measure {framing.finest:.0f} pixels" if framing.finest else ""
+    finest = framing.zoom * (framing.finest or 0)
+    things = f", where small things measure {finest:.0f} pixels" if finest else ""
     changes.append(
         f"A typical image is resized by {framing.zoom:.2g}, to {framing.seen[1]}x{framing.seen[0]}{things}. "
         f"Training takes windows of {window[1]}x{window[0]} (--size)."

@@ -1,5 +1,7 @@
 """What `init` makes of the sizes of images and objects, and of --size, --epochs and --augment."""
 
+import re
+
 import numpy as np
 import pytest
 from labelled import bands, coco, init, photo, save, split_of, write_coco, write_pairs
@@ -61,6 +63,13 @@ def masks(tmp_path):
 def test_the_scale_follows_the_images_and_the_things_in_them(image, thing, zoom, is_tiled):
     framing = choose_framing(Extents(np.array([image]), [(0, 0, thing)]), RULE, 512, None)
     assert (framing.zoom, framing.scale is None) == (zoom, is_tiled)
+
+
+def test_small_things_are_measured_in_the_resized_image(boxes, capsys):
+    for size in (128, 256):
+        densevit.init("detection", boxes.parent / f"{size}.py", data_root=boxes, size=size)
+    small, large = map(int, re.findall(r"small things measure (\d+)", capsys.readouterr().out))
+    assert large == pytest.approx(2 * small, abs=1)
 
 
 def test_one_thin_class_among_many_enlarges_less():

@@ -42,6 +42,11 @@ def test_a_misspelt_config_does_not_wait_for_torch():
     assert "torch" not in modules
 
 
+def test_a_detector_does_not_wait_for_mmseg():
+    code = "import densevit, sys; densevit.MaskRCNN; print('mmseg.models' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False"]
+
+
 def test_only_a_command_tunes_the_allocator(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr("densevit.engine.allocator.platform.libc_ver", lambda: calls.append(1) or ("", ""))
