@@ -12,6 +12,7 @@ from densevit.checkpoints.published import name_of, shipped_weights
 from densevit.checkpoints.reading import mirrored
 from densevit.configure.loading import is_model_file, load_config
 from densevit.configure.overrides import set_data_root
+from densevit.engine.session import session
 from densevit.errors import UserError
 from densevit.models.backbones import catalogue
 from densevit.runtimes.file import is_export
@@ -30,6 +31,7 @@ class Entry:
     weights: ModelFile | None = None
 
 
+@session()
 def open_entry(
     name: str,
     weights: str | None = None,

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny_classifiers
@@ -10,6 +11,7 @@ from PIL import Image
 from untrained import save_untrained
 
 from densevit import cli
+from densevit.benchmark.entries import open_entry
 from densevit.benchmark.models import output_error, random_model
 from densevit.benchmark.setting import Setting
 from densevit.benchmark.steps import our_step, stock_step
@@ -103,6 +105,12 @@ def test_a_backbones_name_and_a_models_file(upernet, hub, tmp_path):
     ]
     assert scored["scores"] == {"mIoU": tiny_runs.score(upernet, tmp_path / "test", file)["mIoU"]}
     assert "published" not in scored
+
+
+def test_a_models_file_opens_without_the_hosts_noise(recwarn, capsys):
+    open_entry(str(Path(__file__).parents[1] / "checkpoints" / "format_1.pth"))
+    assert capsys.readouterr().out.startswith("Loaded ")
+    assert not recwarn
 
 
 def test_a_random_detector_has_detections_to_process(tmp_path):
