@@ -117,4 +117,4 @@ def can_compile(device: str, backend: str | Callable = "inductor") -> bool:
 
 
 def _warn(message: str, error: Exception) -> None:
-    warn(f"{message}: {first_line(getattr(error, 'inner_exception', error))}")
+    warn(f"{message}: {first_line(getattr(error, 'inner_exception', error))}.")

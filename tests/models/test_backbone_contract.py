@@ -238,7 +238,7 @@ def test_every_load_path_fills_the_backbone(family, tmp_path, served, monkeypatc
     alone, whole = tmp_path / "model.safetensors", tmp_path / "whole.pth"
     save_file({key: value.contiguous() for key, value in source.backbone.state_dict().items()}, alone)
     torch.save({"state_dict": {f"module.{key}": value for key, value in source.state_dict().items()}}, whole)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: tmp_path / name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, revision: tmp_path / name)
 
     def pretrained(checkpoint):
         def load(host):

@@ -113,7 +113,7 @@ def test_hugging_face_weights_bring_their_normalisation(files, tmp_path, monkeyp
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: tmp_path / name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, revision: tmp_path / name)
     load_model(model, "hf:owner/name")
     assert normalisation_of(model) == HALF
 
