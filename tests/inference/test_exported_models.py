@@ -183,7 +183,8 @@ def test_int8_is_written_as_tensorrt_takes_it_once_it_has_kept_the_score(exporte
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_has_int8_forms_with_ever_less_of_it(exported, kind):
     path = exported(kind)[1].path
-    size = [side or 96 for side in ExportedFile(path).shape[2:]]
+    free = 512 if kind == "light_detector" else 96  # at 96, one layer of its mask head has 99% of the work
+    size = [side or free for side in ExportedFile(path).shape[2:]]
     image = photo(*size).transpose(2, 0, 1)[None]
     models = [model for _, model in islice(int8.forms(path, [image]), 2)]
     more, fewer = (sum(node.op_type == "DequantizeLinear" for node in model.graph) for model in models)
