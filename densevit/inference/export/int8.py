@@ -24,7 +24,7 @@ from densevit.runtimes.libraries import library
 from densevit.runtimes.narrowing import PRODUCTS, roundable
 
 PARTS = 8  # runs of layers with as much work, each of which is in INT8 or not
-PARTS_TRIED = (8, 7, 6, 4, 2)
+PARTS_TRIED = (8, 7, 6, 4, 2, 1)
 # The cheapest layers would add error and save no time: up to this share, of those with fewer multiplications.
 LEFT_OUT, WORTH_QUANTISING = 0.05, 1e8
 RANKING_IMAGES = 4
