@@ -3,16 +3,19 @@
 import re
 import shutil
 import sys
-from types import ModuleType
+import time
+from itertools import count
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from labelled import bands, coco, photo, write_coco, write_pairs
+from labelled import bands, photo, write_pairs
 from manual import PAGES, ROOT, anchors, blocks, command_lines, mentions, prose
 from mmengine.registry import DATASETS, DefaultScope
 from tiny_backbones import FAMILIES, TINY
 from tiny_classifiers import CLASSES, classifier_config, tiny_backbone, write_patterns
 from tiny_exports import checkpoint
+from tiny_light import options as light_options
 from tiny_runs import detr_config, segmentation_config
 from untrained import save_untrained
 
@@ -24,6 +27,8 @@ from densevit.cli import build_parser
 from densevit.configure import loading
 from densevit.configure.loading import find_config, is_model_file, load_config
 from densevit.configure.writing import config_text
+from densevit.data.scenes import write_scenes
+from densevit.engine.training import pacing
 from densevit.models.backbones import catalogue
 from densevit.registry import MODELS
 
@@ -93,10 +98,18 @@ class StandIns:
         swin = FAMILIES["swin"]
         self.patch.setitem(swin.archs, "tiny", swin.sizes(TINY["swin"]))
 
-    def backbones(self):
+    def readme(self):
+        config = load_config("segmentation", light_options("segmentation"))
+        self.configs["segmentation"] = path = self.folder / "segmentation.py"
+        path.write_text(config_text(config), "utf-8")
+        write_scenes(self.folder / "my_folder", train=6, val=2, size=(64, 56))
+        photo().save("photo.jpg")
+        ticks = count(time.monotonic(), 20)  # so that five minutes hold the fewest steps
+        self.patch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+
+    def models(self):
         self._shrink_swin()
         torch.save(create_backbone("swin_tiny").state_dict(), self.weights)
-        return "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
 
     def analysis(self):
         self._shrink_swin()
@@ -108,9 +121,6 @@ class StandIns:
     def classification(self):
         return "deit_small_imagenet"
 
-    def mmcv(self):
-        return "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
-
     def contributing(self):
         shutil.copy(self.configs["mpvit_upernet_ade20k"], self.folder)
         shutil.copytree(ROOT / "configs" / "_base_", self.folder / "_base_")
@@ -121,25 +131,21 @@ class StandIns:
         photo().save("street.jpg")
         photo().save("street.mp4", "PNG")  # FFmpeg goes by the content
 
-    def training(self):
-        self.configs["mpvit_upernet_ade20k"] = segmentation_config(self.folder)
-
     def openmmlab(self):
         config = load_config(segmentation_config(self.folder))
         weights = torch.load(save_untrained(config, self.weights))
         torch.save(dict(weights, meta=dict(cfg=config_text(config))), "best.pth")
         photo().save("photo.jpg")
         self.patch.setattr(DefaultScope, "_instance_dict", DefaultScope._instance_dict.copy())
-        return "swin_upernet_ade20k"
+        return "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
 
     def python(self):
-        self.training()
-        config = self.configs["mpvit_upernet_ade20k"]  # `init` keeps to its length, which the page shortens
+        self.configs["mpvit_upernet_ade20k"] = config = segmentation_config(self.folder)
+        # `init` keeps to its length, which the page shortens.
         config.write_text(config.read_text().replace("max_iters=4,", "max_iters=40,"))
         (self.folder / "data").rename("my_folder")
 
     def own_data(self):
-        write_coco("pets", coco(), "result.json", "images")
         write_pairs("streets", bands([0, 7, 26]))
 
     def export(self):
@@ -155,8 +161,7 @@ def build_fragment(code, base, folder):
     path.write_text(f"{start}\n{code}", "utf-8")
     config = load_config(path)
     if "dataset" in config:
-        scope = "mmdet" if "Coco" in config.dataset.type else "mmseg"
-        with DefaultScope.overwrite_default_scope(scope):
+        with DefaultScope.overwrite_default_scope("mmseg"):
             assert DATASETS.build(config.dataset)[0]
     else:
         part = config.get("backbone") or config.model
@@ -165,7 +170,8 @@ def build_fragment(code, base, folder):
 
 @for_pages(lambda page: blocks(page, "python"))
 def test_snippets_run(page, tmp_path, monkeypatch):
-    base = getattr(StandIns, page.stem.replace("-", "_"), lambda self: None)(StandIns(tmp_path, monkeypatch))
+    prepare = getattr(StandIns, page.stem.lower().replace("-", "_"), lambda self: None)
+    base = prepare(StandIns(tmp_path, monkeypatch))
     module = ModuleType("densevit.models.backbones.snippet")  # where a new family would lie
     monkeypatch.setitem(sys.modules, module.__name__, module)
     try:

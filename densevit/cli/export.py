@@ -1,6 +1,7 @@
 """Write a model or a backbone as ONNX, checked against torch. `predict` and `test` take the file as a MODEL.
 
-The graph takes `images`: float32 RGB from 0 to 255, batch x 3 x height x width.
+The graph takes `images`: float32 RGB from 0 to 255, batch x 3 x height x width. With --data-root,
+an fp32 file is also scored on the validation data.
 """
 
 from argparse import ArgumentParser, Namespace

@@ -18,7 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["train", "val", "test"],
         help="the data to score (default: the test split, or val if there is none)",
     )
-    parser.add_argument("--tta", action="store_true", help="average over scales and flips")
+    parser.add_argument(
+        "--tta", action="store_true", help="average over the config's tta_pipeline, or a detector's flips"
+    )
     parser.add_argument(
         "--confusion-matrix",
         action="store_true",

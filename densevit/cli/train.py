@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="?",
         const="auto",
         metavar="CHECKPOINT",
-        help="continue from the work folder's newest checkpoint, or from this one",
+        help="continue from the work folder's newest checkpoint, if it has one, or from this one",
     )
     parser.add_argument(
         "--auto-scale-lr",

@@ -51,6 +51,8 @@ class SegDataset(CheckedDataset):
     `ignored_values` get the label `ignore_index`. `ann_file` may list the stems or images to use, one a line.
     With a `threshold`, values from it on are the second of two classes. `by_colour` reads a palette file's
     colours, not its indices. Objects go by their names, and what lies outside them all is the first class.
+    `mask_suffix` follows an image's stem in its mask's name. `resize_masks` resizes a mask that has its
+    image's proportions but not its size. With over 255 classes, `init` sets `ignore_index` to 65535.
     """
 
     unit = "pixels"

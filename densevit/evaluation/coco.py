@@ -30,6 +30,7 @@ class CocoMetric(Reviewer, BaseMetric):
 
     It also gives `score_threshold`, the score from which detections have the highest F1 at an IoU of 0.5.
     A review counts from the model's own instead, since that must not be chosen on test data.
+    In mask AP, an object without a mask is neither a hit nor a miss, nor is the detection that finds its box.
 
     Args:
         ann_file: The ground truth. Without it, each sample brings its own, as `objects`.

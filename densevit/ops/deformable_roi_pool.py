@@ -13,7 +13,8 @@ def deformable_roi_pool(
     """Pools each RoI (image, x1, y1, x2, y2) to [RoIs, C, rows, columns], as one sparse product.
 
     `shifts` [RoIs, 2, rows, columns] move each bin along x and y, in units of its RoI's width and height.
-    The host waits once, for the number of samples.
+    The host waits once, for the number of samples. The shifts' gradient is the true derivative, from which
+    mmcv's kernel departs for samples beyond the centres of the outermost pixels.
     """
     _, channels, height, width = features.shape
     count, _, rows, columns = shifts.shape

@@ -43,7 +43,8 @@ def soft_nms(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the boxes kept, best first, and their lowered scores. The best box is always kept.
 
-    With an `offset` of 1, the far corner names the last pixel inside a box.
+    With an `offset` of 1, the far corner names the last pixel inside a box. Among equal scores, another box
+    may come first than in mmcv.
     """
     sweep = _Sweep(boxes, offset, reads_all=threshold <= 0)
     scores, pending = scores[sweep.order], np.ones(len(boxes), bool)

@@ -189,7 +189,7 @@ def survey(sources, backbone, folder):
 
 @pytest.mark.slow
 def test_four_in_five_take_a_training_step(tmp_path, capsys, monkeypatch):
-    """The counts in docs/backbones.md come from this test."""
+    """The counts in docs/openmmlab.md come from this test."""
     probe, probed = backbone_swap._old_levels, {}
 
     def probe_once(model, *others):  # hundreds of configs share a ResNet

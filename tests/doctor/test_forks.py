@@ -1,4 +1,12 @@
-"""densevit on the maintained forks. DENSEVIT_FORKS names a folder that `pip install --target` filled."""
+"""densevit on the maintained forks. DENSEVIT_FORKS names a folder that `pip install --target` filled:
+
+    pip install --no-deps --target forks onedl-mmengine==0.10.12 onedl-mmcv==2.3.6 \\
+        onedl-mmdetection==3.5.1 onedl-mmsegmentation==1.4.2
+    pip install --no-deps --target forks imaug imageio scikit-image lazy-loader  # for the fork of mmdet
+    DENSEVIT_FORKS=forks pytest -m slow tests/doctor/test_forks.py
+
+These versions are the oldest that `densevit doctor` accepts.
+"""
 
 import os
 import subprocess
@@ -16,7 +24,7 @@ pytestmark = pytest.mark.slow
 def python(tmp_path_factory):
     """Runs this environment's Python with the forks in the place of the four hosts."""
     if not (forks := os.environ.get("DENSEVIT_FORKS")):
-        pytest.skip("DENSEVIT_FORKS is not set; see docs/install.md")
+        pytest.skip("DENSEVIT_FORKS is not set")
     venv.create(folder := tmp_path_factory.mktemp("forks"), symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", dict(base=folder)))
     hosts = ("mmcv", "mmengine", "mmdet", "mmseg")

@@ -1,4 +1,13 @@
-"""Against a compiled mmcv. DENSEVIT_COMPILED_PYTHON names an interpreter that has one (see docs/mmcv.md)."""
+"""Against a compiled mmcv. DENSEVIT_COMPILED_PYTHON names an interpreter that has one, such as conda-forge's:
+
+    micromamba create -y -p compiled -c conda-forge python=3.11 "mmcv=2.2.0=cpu*" mmdet=3.3.0 \\
+        "torchvision=*=cpu*" pip
+    compiled/bin/pip install --no-deps mmsegmentation==1.2.2
+    compiled/bin/pip install prettytable ftfy safetensors huggingface-hub hotcoco
+    DENSEVIT_COMPILED_PYTHON=$PWD/compiled/bin/python pytest -m slow tests/mmcv_ops/test_compiled.py
+
+mmdet and mmseg refuse mmcv 2.2.0 by its number, so the tests call it 2.1.0 before they import them.
+"""
 
 import os
 import subprocess

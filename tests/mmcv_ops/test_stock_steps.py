@@ -86,7 +86,7 @@ def test_unusual_configs_take_a_step(name):
 
 @pytest.mark.slow
 def test_nine_in_ten_stock_configs_take_a_step(tmp_path):
-    """The counts in docs/mmcv.md come from this test: run it with -s."""
+    """The counts in docs/openmmlab.md come from this test: run it with -s."""
     results, names = survey(tmp_path / "steps.jsonl"), stock_names()
     for way in WAYS:
         causes = collections.Counter(results[way].values())

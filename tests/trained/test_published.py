@@ -238,7 +238,7 @@ def test_scores_stand_beside_the_published_ones(mirror, stock, photo, capsys):
 
 def test_the_documented_test_dev_command(mirror, stock, photo):
     root = write_as_coco(Path("data/coco"), photo, None, "test2017", "image_info_test-dev2017.json")
-    page = (ROOT / "docs/detection.md").read_text("utf-8").replace("\\\n", "")
+    page = (ROOT / "docs/model-zoo.md").read_text("utf-8").replace("\\\n", "")
     [command] = [line for line in page.splitlines() if line.startswith("densevit") and "test-dev" in line]
     cli.main([*shlex.split(command)[1:], *words(TINY)])
     expected = stock_prediction(*stock[:2], photo).pred_instances

@@ -1,4 +1,5 @@
 # SASA's schedule: 130 epochs in batches of 4096. Its slow BatchNorm statistics come from the weight average.
+# The weight decay is our choice.
 optim_wrapper = dict(
     type="OptimWrapper",
     optimizer=dict(type="SGD", lr=1.6, momentum=0.9, nesterov=True, weight_decay=1e-4),

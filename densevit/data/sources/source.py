@@ -27,7 +27,8 @@ class Source:
         names: YOLO's classes by their numbers, or the one class of instance masks.
         keypoints: YOLO's lines have points after their box.
         attribute: the attribute of VIA's regions, or the column of a table, that holds the class. For the
-            format "text", the columns of a line.
+            format "text", the columns of a line: `class`, `_` for one to skip, and `x1,y1,x2,y2`,
+            `x1,y1,w,h`, `cx,cy,w,h` or the four corners `x1` to `y4`.
         min_score: predictions below it are no labels.
     """
 

@@ -1,7 +1,7 @@
 """Trains the new layers on kept features of the backbone, before the run's first step.
 
-On a CPU such a step takes a tenth of the time of a whole one. It belongs to the starting weights: it follows
-from the seed, and no checkpoint lies inside it.
+On a CPU such a step takes about a seventh of a whole one's time. It belongs to the starting weights: it
+follows from the seed, and no checkpoint lies inside it.
 """
 
 import pickle

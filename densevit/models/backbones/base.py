@@ -44,6 +44,8 @@ class Backbone(BaseModule):
         init_cfg: `dict(type='Pretrained', checkpoint=SOURCE)`; "imagenet" means the published weights.
 
     Every family also takes `in_channels`, the images' bands. Weights for RGB are spread over them.
+    Each takes `norm_cfg`, which defaults to the paper's norm, and `drop_path_rate`, which is the last block's
+    and rises linearly from 0.
     """
 
     family: ClassVar[str]  # backbones are named <family>_<arch>

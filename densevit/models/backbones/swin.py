@@ -102,7 +102,8 @@ class SwinTransformer(Backbone):
     """Four stages of window attention, at strides 4 to 32. See `Backbone` for the shared arguments.
 
     Args:
-        window_size: 7 for weights trained at 224 pixels, 12 for those at 384.
+        window_size: 7 for weights trained at 224 pixels, 12 for those at 384, which "imagenet" has for
+            base and large. Those of large were pre-trained on ImageNet-22K.
         absolute_position: Adds a learned table to the patches, resized bicubically from 56 x 56.
         classify: Behaves as the ImageNet model. On a map no larger than a window, the window shrinks to
             the shorter side and does not shift; and the last output goes through the classifier's norm.

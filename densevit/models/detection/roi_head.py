@@ -34,7 +34,10 @@ from densevit.registry import MODELS
 
 @MODELS.register_module()
 class StandardRoIHead(roi_heads.StandardRoIHead):
-    """Gives mmdet's losses and detections. Unusual settings take mmdet's own path."""
+    """Gives mmdet's losses and detections. Unusual settings take mmdet's own path.
+
+    The fast one needs `densevit.Shared2FCBBoxHead`, and for masks `densevit.FCNMaskHead`.
+    """
 
     compiled_methods = ("box_losses",)
 

@@ -35,6 +35,9 @@ class RPNHead(dense_heads.RPNHead):
 
     Only a few hundred anchors of an image carry a loss, so the head is run again on just their 3x3 patches,
     and the pass over the whole maps keeps no gradient. Unusual settings take mmdet's own path.
+
+    Each loss is one number, where mmdet lists one for each level. Proposals are ranked by logit, so those
+    whose scores tie may come in another order.
     """
 
     compiled_methods = ("forward_single", "sampled_losses")

@@ -1,6 +1,7 @@
 """Our matching and loss in the heads of mmdet's DETR, Deformable DETR and DINO.
 
 Each has mmdet's arguments, weights and predictions, and reads the weights of losses and costs from them.
+Where an image has more objects than queries, mmdet's DETR divides by the matched objects, and we by all.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,10 @@ from densevit.registry import MODELS
 
 @MODELS.register_module()
 class Mask2FormerHead(dense_heads.Mask2FormerHead):
-    """mmdet's head, with its arguments, weights and predictions. Training builds only the matched masks."""
+    """mmdet's head, with its arguments, weights and predictions. Training builds only the matched masks.
+
+    It draws its random points in another order, so a seed gives other points than in mmdet.
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

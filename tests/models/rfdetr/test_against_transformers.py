@@ -1,4 +1,13 @@
-"""With the same weights, outputs, losses and gradients are transformers'."""
+"""With the same weights, outputs, losses and gradients are transformers'.
+
+transformers 5.27 and the `rfdetr` package 1.13 differ in four points, which these tests set aside.
+We follow the package in the first three:
+
+- Masks are matched at one point for 16 logits. transformers takes that number from the boxes' shape.
+- Beyond the centres of its outer pixels a mask keeps its value. In transformers it fades to zero.
+- Windows are cut evenly along each side. transformers exchanges the height and the width.
+- The proposals' masks read the map without its last projection, as in transformers and the package's 1.5.
+"""
 
 import pytest
 import torch
