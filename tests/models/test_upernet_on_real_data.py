@@ -1,6 +1,7 @@
 import json
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from mmengine.dataset import pseudo_collate
@@ -30,9 +31,11 @@ def test_headline_loss_curve_follows_the_one_from_mmsegs_heads(shared):
     next(step for step in config.train_dataloader.dataset.pipeline if "crop_size" in step).crop_size = 128
     with DefaultScope.overwrite_default_scope("mmseg"):
         dataset = DATASETS.build(config.train_dataloader.dataset)
+    np.random.seed(0)
     batches = [
-        pseudo_collate([dataset[(4 * step + i) % len(dataset)] for i in range(4)]) for step in range(20)
+        pseudo_collate([dataset[(4 * step + i) % len(dataset)] for i in range(4)]) for step in range(19)
     ]
+    batches.append(batches[0])  # losses compare only on the same crops, whose ignored pixels cost nothing
 
     curves = []
     for model in (ours, theirs):
