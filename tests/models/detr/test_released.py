@@ -92,19 +92,7 @@ def test_fine_tuning_renews_only_the_class_layer_and_ap_rises(shared, tmp_path):
         (data / f"{split}2017").symlink_to(shared / "data/coco/train2017")
         content = json.dumps(dict(images=images, annotations=objects, categories=categories))
         (data / f"annotations/instances_{split}2017.json").write_text(content)
-    # Small images and a short schedule keep this to a few minutes on a CPU.
-    cli.main(
-        [
-            "init",
-            "detr_r50_coco",
-            "--data-root",
-            str(data),
-            "--size",
-            "400",
-            "--out",
-            str(tmp_path / "own.py"),
-        ]
-    )
+    cli.main(["init", "detr_r50_coco", "--data-root", str(data), "--out", str(tmp_path / "own.py")])
     config = load_config(tmp_path / "own.py")
 
     model, released = build_model(config), build_model(load_config("detr_r50_coco"))
@@ -115,8 +103,16 @@ def test_fine_tuning_renews_only_the_class_layer_and_ap_rises(shared, tmp_path):
     assert new == ["heads.classes.weight", "heads.classes.bias"]
     torch.save(model.state_dict(), tmp_path / "start.pth")
 
+    # Small images and a short schedule keep this to a few minutes on a CPU.
+    small = dict(type="Resize", scale=(400, 300), keep_ratio=True)
     for split in ("train", "val", "test"):
-        config[f"{split}_dataloader"].num_workers = 0
+        loader = config[f"{split}_dataloader"]
+        steps = loader.dataset.pipeline
+        loader.dataset.pipeline = [
+            small if step["type"] in ("densevit.RandomWindow", "Resize") else step for step in steps
+        ]
+        loader.num_workers = 0
+        loader.dataset.split, loader.dataset.source.holdout = "train", 0  # init would hold a part out
     config.train_cfg.update(max_iters=60, val_interval=60)
     config.update(param_scheduler=[], randomness=dict(seed=0), auto_scale_lr=dict(base_batch_size=2))
     write_config(config, tmp_path / "short.py")
