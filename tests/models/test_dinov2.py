@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import timm
 import torch
@@ -36,6 +38,10 @@ def test_the_published_weights_equal_transformers(published, size):
     images = torch.randn(1, 3, *size, requires_grad=True)
     actual, expected = ours(images), peer(images).feature_maps
     assert max(map(error, actual, expected)) < 1e-4
+    bound = 1e-4
+    if ours.out_channels[0] > 384:  # transformers' own fp32 gradients of the base are 1e-4 from its fp64 ones
+        ours, peer, images, bound = deepcopy(ours).double(), deepcopy(peer).double(), images.double(), 2e-5
+        actual, expected = ours(images), peer(images).feature_maps
     directions = [torch.randn_like(x) for x in expected]
 
     def gradients(model, outputs):
@@ -45,7 +51,7 @@ def test_the_published_weights_equal_transformers(published, size):
     actual, expected = gradients(ours, actual), ours.convert_weights(gradients(peer, expected))
     for key in ("weight", "bias"):  # the peer's outputs share one norm
         actual[f"out_norms.3.{key}"] += sum(actual.pop(f"out_norms.{stage}.{key}") for stage in range(3))
-    assert max(error(actual[name], expected[name]) for name in actual) < 1e-4
+    assert max(error(actual[name], expected[name]) for name in actual) < bound
 
 
 def test_equals_timm():
