@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from densevit.checkpoints.reading import State
 from densevit.errors import UserError, unknown_name
+from densevit.layers.dropout import Dropout
 from densevit.layers.linear import Linear
 from densevit.models.detr.positions import LearnedPositions, SinePositions
 from densevit.ops.attention import attention
@@ -43,7 +44,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.fc1 = Linear(width, hidden)
         self.fc2 = Linear(hidden, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         nn.init.xavier_uniform_(self.fc1.weight)
         nn.init.xavier_uniform_(self.fc2.weight)
 
@@ -59,7 +60,7 @@ class EncoderLayer(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, dropout: float, pre_norm: bool) -> None:
         super().__init__()
         self.pre_norm = pre_norm
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.attention = Attention(width, heads, dropout)
         self.attention_norm = nn.LayerNorm(width)
         self.ffn = FeedForward(width, hidden, dropout)
