@@ -1,4 +1,4 @@
-"""ResNet's convolutions."""
+"""Dense convolutions: on the fastest path for their input, and with a frozen norm folded in."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from densevit.ops import backend
+from densevit.ops.convolutions import conv3x3
 from densevit.ops.cpu.bands import is_hooked
 from densevit.ops.cpu.packed import Convolution, pack
 
@@ -14,14 +16,32 @@ from densevit.ops.cpu.packed import Convolution, pack
 _PACKED: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
 
 
+class Conv2d(nn.Conv2d):
+    """nn.Conv2d on the fastest path for its input."""
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        settings = self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        is_usual = settings == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+        if is_usual and x.ndim == 4 and backend.is_eager_cpu(x) and x.stride(1) == 1:  # the layout is kept
+            return conv3x3(x, weight, bias)
+        return super()._conv_forward(x, weight, bias)
+
+
+def adopt_convolutions(*parts: nn.Module | None) -> None:
+    """Turns each nn.Conv2d in a host's modules into ours, with the same parameters and hooks."""
+    for layer in nn.ModuleList(filter(None, parts)).modules():
+        if type(layer) is nn.Conv2d and layer.kernel_size == (3, 3):
+            layer.__class__ = Conv2d
+
+
 def conv(channels: int, width: int, kernel: int = 1, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
     """Without bias, padded to keep the size, and with He's initialisation."""
-    layer = nn.Conv2d(channels, width, kernel, stride, kernel // 2 * dilation, dilation, bias=False)
+    layer = Conv2d(channels, width, kernel, stride, kernel // 2 * dilation, dilation, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 
 
-class FoldedConv(nn.Conv2d):
+class FoldedConv(Conv2d):
     """A convolution and a frozen BatchNorm, which is a fixed `scale` and `shift` of each channel.
 
     Scaling the weight instead of the output gives the same function and gradients, and keeps one map fewer.

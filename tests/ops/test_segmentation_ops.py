@@ -1,17 +1,24 @@
 """The fast torch paths of MPViT's and UperNet's operations, beside their definitions."""
 
+from copy import deepcopy
 from itertools import product
 from unittest import mock
 
+import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from kernel_checks import assert_matches_definition, outputs_and_gradients
+from torch import nn
 from torch.nn import functional as F
 
+from densevit.benchmark.operations import count_operations
+from densevit.layers.convolutions import adopt_convolutions
+from densevit.layers.recompute import recompute
 from densevit.ops import backend
 from densevit.ops.convolutions import conv3x3, depthwise
 from densevit.ops.cpu import winograd
+from densevit.ops.dropout import dropout
 from densevit.ops.factorized_attention import factorized_attention
 from densevit.ops.linear import grouped_linear, linear
 from densevit.ops.pooling import adaptive_average
@@ -57,11 +64,51 @@ def test_depthwise(size, side):
     assert_matches_definition(depthwise, leaf(2, *size, 20), leaf(20, 1, side, side), leaf(20), name="auto")
 
 
-@given(large, st.booleans(), st.booleans())
-def test_winograd_convolution(size, biased, channels_last):
-    x = leaf(2, *size, 5).movedim(3, 1) if channels_last else leaf(2, 5, *size)
-    with mock.patch.multiple(winograd, LEAST_CHANNELS=1, LEAST_PIXELS=1, BAND_PIXELS=256):
-        assert_matches_definition(conv3x3, x, leaf(3, 5, 3, 3), leaf(3) if biased else None, name="auto")
+@given(small | large, st.integers(1, 5), st.sampled_from([3, 5, 8]), st.booleans(), st.booleans())
+@example((8, 8), 5, 5, True, True)
+@example((4, 130), 1, 5, True, True)
+def test_winograd_convolution(size, images, outputs, biased, channels_last):
+    x = leaf(images, *size, 5).movedim(3, 1) if channels_last else leaf(images, 5, *size)
+    weight, bias = leaf(outputs, 5, 3, 3), leaf(outputs) if biased else None
+    with mock.patch.multiple(winograd, LEAST_CHANNELS=1, LEAST_PIXELS=1, BAND_ELEMENTS=2**14):
+        assert_matches_definition(conv3x3, x, weight, bias, name="auto")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(stride=2), dict(dilation=2), dict(groups=2), dict(padding_mode="reflect")]
+)
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_an_adopted_convolution_keeps_its_results_and_their_layout(options, layout):
+    stock = nn.Conv2d(128, 128, 3, padding=1, **options)
+    adopt_convolutions(ours := deepcopy(stock), None)
+    x = torch.randn(1, 128, 45, 47).contiguous(memory_format=layout)
+    with mock.patch.object(winograd, "conv3x3", wraps=winograd.conv3x3) as fast:
+        actual, expected = ours(x), stock(x)
+    assert fast.called == (not options and layout == torch.channels_last)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    assert actual.is_contiguous(memory_format=layout)
+
+
+def test_a_recomputed_linear_layer_does_not_repeat_its_product():
+    x, weight = leaf(300, 200), leaf(9, 200)
+
+    def step():
+        recompute(lambda x: linear(x.sin(), weight), x, cheap=True).relu_().sum().backward()
+
+    assert count_operations(step).macs.total() == 3 * x.numel() * len(weight)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_is_unbiased_and_follows_torchs_seed(rate):
+    x = torch.ones(1001, 999, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = dropout(x, rate), dropout(x, rate)
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.002)
+    assert (first + second == 0).float().mean().item() == pytest.approx(rate**2, abs=0.002)
+    torch.testing.assert_close(*torch.autograd.grad(first.sum(), x), first)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(x, rate), first)
 
 
 @given(small, st.integers(1, 3))

@@ -17,6 +17,7 @@ from densevit.checkpoints.reading import Source, read_checkpoint
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import image_kind_of, test_set_of, type_name
 from densevit.errors import UserError
+from densevit.layers.convolutions import Conv2d
 from densevit.models.backbones import catalogue, create_backbone
 from densevit.models.backbones.base import Backbone, Weights
 from densevit.models.build import model_class
@@ -134,7 +135,7 @@ def _use_our_parts(config: Config) -> None:
 def _fold_norms(model: nn.Module) -> None:
     """The exporter folds a norm into a convolution just before it, but not into the sum of several."""
     for block in model.modules():
-        if not (isinstance(block, ConvModule) and type(block.conv) is nn.Conv2d):
+        if not (isinstance(block, ConvModule) and type(block.conv) in (nn.Conv2d, Conv2d)):
             continue
         follows = block.order[:2] == ("conv", "norm") and not block.with_spectral_norm
         if follows and isinstance(block.norm, _BatchNorm) and block.norm.track_running_stats:

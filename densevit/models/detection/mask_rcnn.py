@@ -1,10 +1,13 @@
 """mmdet's Mask R-CNN, without its copy of every ground-truth mask."""
 
+from typing import Any
+
 from mmdet.models import detectors
 from torch import Tensor
 
 from densevit.checkpoints.detectron2 import convert_detectron2
 from densevit.errors import UserError
+from densevit.layers.convolutions import adopt_convolutions
 from densevit.models.detection import graphs
 from densevit.models.detection.mask_head import FCNMaskHead
 from densevit.models.detection.roi_head import StandardRoIHead
@@ -18,6 +21,10 @@ class MaskRCNN(detectors.MaskRCNN):
 
     compiled_methods = ("pyramid",)
     convert_weights = staticmethod(convert_detectron2)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        adopt_convolutions(getattr(self, "neck", None), getattr(self, "rpn_head", None))
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         return self.pyramid(self.backbone(batch_inputs))

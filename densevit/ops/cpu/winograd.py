@@ -1,16 +1,19 @@
-"""A 3x3 convolution that, on a CPU, takes half the multiplications.
+"""A 3x3 convolution that, on a CPU, takes a quarter of the multiplications.
 
-It is Winograd's F(4, 3) along the height (Lavin and Gray, arXiv 1509.09308): four output rows come from six
-1x3 convolutions of mixed rows in place of twelve. GPUs keep cuDNN, as mixing rows is too lossy in bf16.
+It is Winograd's F(4x4, 3x3) (Lavin and Gray, arXiv 1509.09308): a tile of 6x6 pixels is mixed into 36 points,
+each has one product with a mixed kernel, and those are mixed into 4x4 outputs. GPUs keep cuDNN, as the mixing
+is too lossy in bf16. Maps here have their channels last.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
+
+from densevit.ops.cpu.linear import linear, weight_gradient
 
 # The paper's B^T, G and A^T.
 MIX_INPUTS = [
@@ -31,90 +34,134 @@ MIX_KERNEL = [
 ]
 MIX_OUTPUTS = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
-# Below these, mixing the rows or the kernel costs more than it saves.
-LEAST_CHANNELS, LEAST_PIXELS = 256, 2048
-BAND_PIXELS = 4096
+# Below these, mixing the tiles or the kernel costs more than it saves.
+LEAST_CHANNELS, LEAST_PIXELS = 128, 2048
+BAND_ELEMENTS = 2**23  # of a map, which bounds the temporaries
+
+Product = Callable[[Tensor], Tensor]  # one row of the tiles' points, [N, 6, I] to [N, 6 * O]
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     precise = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return precise and min(weight.shape[:2]) >= LEAST_CHANNELS and x.shape[2] * x.shape[3] >= LEAST_PIXELS
+    if not precise or torch.jit.is_tracing():  # a trace would keep this size's tiles
+        return False
+    return min(weight.shape[:2]) >= LEAST_CHANNELS and x[:1, 0].numel() >= LEAST_PIXELS
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = _Winograd.apply(x.permute(0, 2, 3, 1), weight)
-    return (y if bias is None else y + bias).permute(0, 3, 1, 2)
+    return _Winograd.apply(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
 
 
 class _Winograd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _convolve(x, weight)
+        return _in_bands(x, weight, bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (for_input, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_input, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         grad_weight = _weight_gradient(x, grad) if for_weight else None
-        return _convolve(grad, weight.flip(2, 3).transpose(0, 1)) if for_input else None, grad_weight
+        grad_input = _in_bands(grad, weight.flip(2, 3).transpose(0, 1), None) if for_input else None
+        return grad_input, grad_weight, grad.sum((0, 1, 2)) if for_bias else None
 
 
-def _convolve(x: Tensor, weight: Tensor) -> Tensor:
-    """[B, H, W, I] to [B, H, W, O]."""
-    outputs, inputs = weight.shape[:2]
-    kernels = x.new_tensor(MIX_KERNEL) @ weight.permute(2, 0, 3, 1).reshape(3, -1)
-    kernels = kernels.view(6, outputs, 1, 3, inputs).permute(0, 1, 4, 2, 3)
-    result = x.new_empty(*x.shape[:3], outputs)
-    for image, rows in _bands(x, BAND_PIXELS):
-        result[image, rows] = _convolve_band(x[image], rows, kernels)[: rows.stop - rows.start]
+def kernels(weight: Tensor, bias: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """For each row of points, the six weights [6 * O, I] and their biases."""
+    taps = weight.permute(2, 3, 0, 1).reshape(9, -1)
+    for row, mix in enumerate(_kernel_mixes(weight)):
+        # Every output takes the product of point (1, 1) once.
+        biases = None if bias is None or row != 1 else torch.outer(torch.arange(6) == 1, bias).flatten()
+        yield (mix @ taps).view(-1, weight.shape[1]), biases
+
+
+def convolve(x: Tensor, rows: slice, products: Iterable[Product], outputs: int) -> Tensor:
+    """Some rows of the result for [B, H, W, I], as a view that leaves out the padding."""
+    mixed = _mixed_down(x, rows, MIX_INPUTS)
+    _, groups, width, inputs = mixed.shape
+    results = mixed if outputs == inputs else x.new_empty(6, groups, width, outputs)
+    for points, product, result in zip(_mixed_across(mixed, MIX_INPUTS), products, results, strict=True):
+        _mix(MIX_OUTPUTS, product(points).view(-1, 6, outputs), result.view(-1, 4, outputs))
+    y = _mix(MIX_OUTPUTS, results.flatten(2).transpose(0, 1)).view(len(x), -1, width, outputs)
+    return y[:, : rows.stop - rows.start, : x.shape[2]]
+
+
+def _in_bands(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def band(images: slice, rows: slice) -> Tensor:
+        products = (partial(linear, weight=w, bias=b, groups=6) for w, b in kernels(weight, bias))
+        return convolve(x[images], rows, products, len(weight))
+
+    result = None
+    for place in _bands(x, BAND_ELEMENTS // max(weight.shape[:2])):
+        part = band(*place)
+        result = x.new_empty(*x.shape[:3], len(weight)) if result is None else result
+        result[place] = part
+        del part
+    assert result is not None
     return result
-
-
-def _convolve_band(image: Tensor, rows: slice, kernels: Tensor) -> Tensor:
-    mixed = _mixed(image, rows, image.new_tensor(MIX_INPUTS))
-    groups, width = mixed.shape[3:]
-    products = image.new_empty(groups, 6, width, kernels.shape[1])
-    for index, kernel in enumerate(kernels):
-        products[:, index] = F.conv2d(mixed[index], kernel, padding=(0, 1))[0].permute(1, 2, 0)
-    del mixed
-    return (
-        image.new_tensor(MIX_OUTPUTS)
-        .expand(groups, 4, 6)
-        .bmm(products.flatten(2))
-        .view(4 * groups, width, -1)
-    )
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     outputs, inputs = grad.shape[3], x.shape[3]
-    totals = x.new_zeros(6, outputs, 1, 3, inputs)
-    for image, rows in _bands(x, 2 * BAND_PIXELS):
-        mixed = _mixed(x[image], rows, x.new_tensor(MIX_INPUTS))
-        grads = _mixed(grad[image], rows, x.new_tensor(MIX_OUTPUTS).T)
-        for total, *pair in zip(totals.permute(0, 1, 4, 2, 3), grads, mixed, strict=True):
-            settings = None, [1, 1], [0, 1], [1, 1], False, [0, 0], 1, [False, True, False]
-            total += torch.ops.aten.convolution_backward(*pair, total, *settings)[1]
-    return (x.new_tensor(MIX_KERNEL).T @ totals.view(6, -1)).view(3, outputs, 3, inputs).permute(1, 3, 0, 2)
+    total, spread = (
+        x.new_zeros(9, outputs * inputs),
+        [list(column) for column in zip(*MIX_OUTPUTS, strict=True)],
+    )
+    for images, rows in _bands(x, BAND_ELEMENTS // (outputs + inputs)):
+        sides = (
+            _mixed_across(_mixed_down(y[images], rows, m), m) for y, m in ((grad, spread), (x, MIX_INPUTS))
+        )
+        for mix, left, right in zip(_kernel_mixes(x), *sides, strict=True):
+            points = [weight_gradient(left[:, j].contiguous(), right[:, j].contiguous()) for j in range(6)]
+            total.addmm_(mix.T, torch.stack(points).flatten(1))
+    return total.view(3, 3, outputs, inputs).permute(2, 3, 0, 1)
 
 
-def _bands(x: Tensor, pixels: int) -> Iterator[tuple[int, slice]]:
-    """Each image in bands of about that many pixels, which bounds the temporaries."""
+def _bands(x: Tensor, pixels: int) -> Iterator[tuple[slice, slice]]:
+    """Even groups of images, or of one image's rows, of at most about that many pixels."""
     batch, height, width, _ = x.shape
-    step = 4 * max(round(pixels / width / 4), 2)
-    for image in range(batch):
-        yield from ((image, slice(top, min(top + step, height))) for top in range(0, height, step))
+    count = -(-batch // -(-batch // max(pixels // (height * width), 1)))
+    step = 4 * -(-height // (4 * -(-height * width // pixels)))
+    for first in range(0, batch, count):
+        for top in range(0, height, step):
+            yield slice(first, first + count), slice(top, min(top + step, height))
 
 
-def _mixed(image: Tensor, rows: slice, matrix: Tensor) -> Tensor:
-    """Six mixtures [1, C, n, W] of each four of `rows`, with their two neighbours if `matrix` reads six."""
-    (height, width, channels), span = image.shape, matrix.shape[1]
-    groups = -(-(rows.stop - rows.start) // 4)
-    top = rows.start - (span - 4) // 2
-    bottom = top + 4 * (groups - 1) + span
-    band = image[max(top, 0) : bottom].flatten(1)
-    if top < 0 or bottom > height:
-        band = F.pad(band, (0, 0, max(-top, 0), max(bottom - height, 0)))
-    mixed = image.new_empty(6, groups, width * channels)
-    torch.bmm(matrix.expand(groups, 6, span), band.unfold(0, span, 4).mT, out=mixed.transpose(0, 1))
-    return mixed.view(6, 1, groups, width, channels).permute(0, 1, 4, 2, 3)
+def _mixed_down(x: Tensor, rows: slice, matrix: list[list[int]]) -> Tensor:
+    """Six mixtures [groups, W, C] of each four `rows`, with their two neighbours if `matrix` reads six.
+
+    The images lie one below another, and each row follows the last in memory. One row or column of zeros
+    between two pads both, so a tile starts at every fourth pixel.
+    """
+    (batch, height, width, channels), span = x.shape, len(matrix[0])
+    margin, count = (span - 4) // 2, rows.stop - rows.start
+    tall, wide = 4 * -(-(count + (batch > 1)) // 4), 4 * (width // 4 + 1)
+    padded = x.new_zeros(batch * tall + 2 * margin, wide, channels)
+    top, bottom = max(rows.start - margin, 0), min(rows.stop + margin, height)
+    places = padded[margin - rows.start + top :].unfold(0, bottom - top, tall).movedim(3, 1)
+    places[:batch, :, margin : margin + width] = x[:, top:bottom]
+    groups = batch * tall // 4
+    flat = x.new_empty(6 * groups * wide + 2, channels)
+    flat[-2:] = 0  # the last tile reads them
+    mixed = flat[:-2].view(6, groups, wide, channels)
+    _mix(matrix, padded.flatten(1).unfold(0, span, 4).mT, mixed.flatten(2).transpose(0, 1))
+    return mixed
+
+
+def _mixed_across(mixed: Tensor, matrix: list[list[int]]) -> Iterator[Tensor]:
+    """Each row of the tiles' points, [tiles, 6, C]."""
+    _, groups, width, channels = mixed.shape
+    for row in mixed:
+        tiles = row.as_strided((groups * width // 4, len(matrix[0]), channels), (4 * channels, channels, 1))
+        yield _mix(matrix, tiles)
+
+
+def _mix(matrix: list[list[int]], x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.bmm(x.new_tensor(matrix).expand(len(x), -1, -1), x, out=out)
+
+
+def _kernel_mixes(like: Tensor) -> Tensor:
+    """[6, 6, 9], from a kernel's taps to its points."""
+    mix = like.new_tensor(MIX_KERNEL)
+    return torch.kron(mix, mix).view(6, 6, 9)
