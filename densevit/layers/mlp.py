@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from densevit.layers.linear import Linear
 from densevit.layers.recompute import recompute
+from densevit.ops import backend
 from densevit.ops.cpu.bands import in_bands
 
 
@@ -31,6 +32,8 @@ class NormedMLP(nn.Module):
 
     @in_bands()
     def forward(self, x: Tensor) -> Tensor:
+        if backend.is_exporting() and x.ndim == 4:  # OpenVINO fuses INT8's scaling only into products of rows
+            return self.forward(x.flatten(1, 2)).reshape(x.shape)
         hidden = recompute(lambda x: self.fc1(self.norm(x)), x, cheap=True)
         return recompute(lambda hidden: self.fc2(F.gelu(hidden)), hidden, cheap=True)
 

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from densevit.ops import backend
 from densevit.ops.linear import linear
-from densevit.ops.onnx import pyramid as exported
 from densevit.ops.resampling import Band, bands, resize_matrix
 
 
@@ -21,8 +20,6 @@ def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tens
     is enlarged, shifted and added.
     """
     side = 1 if kernel is None else kernel.shape[-1]
-    if kernel is not None and backend.is_exporting():
-        return exported.add_enlarged(fine, coarse, align_corners, kernel)
     if backend.is_plain():
         enlarged = F.interpolate(coarse, fine.shape[2:], mode="bilinear", align_corners=align_corners)
         return fine + (enlarged if kernel is None else F.conv2d(enlarged, kernel, padding=side // 2))

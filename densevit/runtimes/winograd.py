@@ -38,6 +38,10 @@ def use_winograd(model: Any) -> None:
         y = _convolution(_channels_last(x), *constants(weight))
         if (add := _only_reader(node, "Add")) and (bias := _bias(add)):
             node, y = add, y + bias
+        if add := _only_reader(node, "Add"):
+            others = [each.get_node() for each in add.input_values() if each != node.output(0)]
+            if len(others) == 1 and _transposes(others[0], _CHANNELS_FIRST):
+                node, y = add, op.add(y, others[0].input_value(0))
         if relu := _only_reader(node, "Relu"):
             node, y = relu, op.relu(y)
         for reader in _readers(node):

@@ -19,6 +19,7 @@ from densevit.models.segmentation.losses import pixel_losses
 from densevit.models.segmentation.region_losses import mended_losses
 from densevit.ops import backend
 from densevit.ops.convolutions import conv3x3
+from densevit.ops.onnx.pyramid import enlarged_sum
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
 from densevit.registry import MODELS
@@ -73,19 +74,14 @@ class UPerHead(CoarseLossHead, decode_heads.UPerHead):
         del merged
         return self._fuse(self.fpn_bottleneck, levels)
 
-    def cls_seg(self, features: Tensor) -> Tensor:
-        if not backend.is_exporting():
-            return super().cls_seg(features)
-        # The fusion leaves its channels last, and a runtime would transpose them for a convolution.
-        weight, bias = self.conv_seg.weight.flatten(1), self.conv_seg.bias
-        return F.linear(features.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
-
     def _fuse(self, block: ConvModule, levels: list[Tensor]) -> Tensor:
         """`block` on all levels, resized to the first and concatenated. Empties the list to free them."""
         # Split with channels last, the parts' gradients join in the weight's own layout.
         parts = block.conv.weight.movedim(1, 3).split([level.shape[1] for level in levels], dim=3)
         first, *kernels = (part.movedim(3, 1) for part in parts)
-        total = conv3x3(levels.pop(0), first, block.conv.bias)
+        size, total = levels[0].shape[2:], conv3x3(levels.pop(0), first, block.conv.bias)
+        if kernels and backend.is_exporting():  # a runtime adds one map within the convolution's kernel
+            return _finish(block, total + enlarged_sum(levels, kernels, size, self.align_corners))
         for kernel in kernels:
             total = add_enlarged(total, levels.pop(0), self.align_corners, kernel)
         return _finish(block, total)

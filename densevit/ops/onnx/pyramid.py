@@ -1,25 +1,27 @@
-"""A convolution of an enlarged map, as products at the map's own resolution."""
+"""Convolutions of enlarged maps, as products at each map's own resolution."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 
-def add_enlarged(fine: Tensor, coarse: Tensor, align_corners: bool, kernel: Tensor) -> Tensor:
-    """fine + conv(resize(coarse), kernel) on NCHW maps: the taps, then one product along each axis.
-
-    The sum has its channels last, as the products do, so that no map is transposed between two levels.
-    """
-    outputs, side = int(kernel.shape[0]), int(kernel.shape[2])
-    fine, tokens = fine.permute(0, 2, 3, 1), coarse.permute(0, 2, 3, 1)
-    (batch, h, w, _), (_, height, width, _) = tokens.shape, fine.shape
-    across = _shifted_resize(w, width, side, align_corners).flatten(1)
-    rows = [
-        across @ (tokens @ kernel[:, :, row].permute(1, 2, 0).flatten(1)).reshape(batch, h, -1, outputs)
-        for row in range(side)
-    ]
-    down = _shifted_resize(h, height, side, align_corners).transpose(1, 2).flatten(1)
-    total = down @ torch.cat(rows, dim=1).flatten(2)
-    return (fine + total.reshape(batch, height, width, outputs)).permute(0, 3, 1, 2)
+def enlarged_sum(
+    maps: Sequence[Tensor], kernels: Sequence[Tensor], size: Sequence[int], align_corners: bool
+) -> Tensor:
+    """The sum of conv(resize(map), kernel) on NCHW maps: the taps, a product across, and one down for all."""
+    (height, width), outputs, side = size, int(kernels[0].shape[0]), int(kernels[0].shape[2])
+    rows, down = [], []
+    for coarse, kernel in zip(maps, kernels, strict=True):
+        tokens = coarse.permute(0, 2, 3, 1)
+        batch, h, w, _ = tokens.shape
+        across = _shifted_resize(w, width, side, align_corners).flatten(1)
+        for row in range(side):
+            taps = tokens @ kernel[:, :, row].permute(1, 2, 0).flatten(1)
+            rows.append(across @ taps.reshape(batch, h, -1, outputs))
+        down.append(_shifted_resize(h, height, side, align_corners).transpose(1, 2).flatten(1))
+    total = torch.cat(down, dim=1) @ torch.cat(rows, dim=1).flatten(2)
+    return total.reshape(-1, height, width, outputs).permute(0, 3, 1, 2)
 
 
 def _shifted_resize(source: int, target: int, side: int, align_corners: bool) -> Tensor:
