@@ -30,13 +30,16 @@ class CocoDataset(CheckedDataset):
 
     An object without a mask goes through the pipeline with the outline of its box. If a sample has one,
     `gt_instances.has_mask` tells them apart. `ignore_boxed` is for mask heads that do not read that: it makes
-    them ignored instances, as mmdet does. densevit's checks set it for each run.
+    them ignored instances, as mmdet does. `skip_boxed` is for models that would learn those as the
+    background: it leaves their images out. densevit's checks set both for each run.
     """
 
     unit = "objects"
 
-    def __init__(self, *args: Any, ignore_boxed: bool = False, **kwargs: Any) -> None:
-        self.ignore_boxed = ignore_boxed
+    def __init__(
+        self, *args: Any, ignore_boxed: bool = False, skip_boxed: bool = False, **kwargs: Any
+    ) -> None:
+        self.ignore_boxed, self.skip_boxed = ignore_boxed, skip_boxed
         super().__init__(*args, **kwargs)
 
     @staticmethod
@@ -44,6 +47,9 @@ class CocoDataset(CheckedDataset):
         from mmdet.datasets import CocoDataset
 
         return CocoDataset.METAINFO
+
+    def filter_data(self) -> list[dict[str, Any]]:
+        return [sample for sample in self.data_list if not (self.skip_boxed and "has_boxed" in sample)]
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         info = super().get_data_info(idx)
@@ -99,14 +105,15 @@ class CocoDataset(CheckedDataset):
                 continue
             survey.empty += not counts
             survey.count(path, counts)
-            if image.boxed or image.encoded:
-                survey.boxed += sum(count for name, count in image.boxed.items() if name in labels)
+            sample = dict(img_id=image.id, img_path=path, width=width, height=height, packed=image.packed)
+            if boxed := image.boxed and sum(count for name, count in image.boxed.items() if name in labels):
+                survey.boxed += boxed
+                sample["has_boxed"] = True
+            if image.encoded:
                 survey.encoded += sum(count for name, count in image.encoded.items() if name in labels)
             survey.most_objects = max(survey.most_objects, total := sum(counts.values()))
             survey.most_mask_pixels = max(survey.most_mask_pixels, total * width * height)
-            survey.samples.append(
-                dict(img_id=image.id, img_path=path, width=width, height=height, packed=image.packed)
-            )
+            survey.samples.append(sample)
         if not survey.samples:
             file.findings.fault(f"None of its images is left to use in {folder or self.root}.")
         elif not survey.amounts and not self.test_mode and not file.findings.faults:

@@ -16,6 +16,7 @@ from densevit import CocoMetric
 from densevit.adapt.checks import check_config
 from densevit.configure.loading import load_config
 from densevit.configure.overrides import set_data_root
+from densevit.errors import UserError
 from densevit.models.build import build_model
 
 NAMES = ("cat", "dog", "hen")
@@ -128,6 +129,26 @@ def test_only_the_hosts_mask_heads_ignore_a_box(tmp_path, name, ignored):
     assert sum(len(sample.gt_instances) for sample in data["data_samples"]) == 9 - ignored
     assert (config.model.train_cfg.rcnn.assigner.get("ignore_iof_thr", -1) > 0) == ignored
     assert losses_and_gradients(build_model(config), data)[0]["loss"].isfinite()
+
+
+@pytest.mark.parametrize("boxed_images", [1, 2])
+def test_a_model_that_cannot_ignore_a_box_does_not_see_its_image(tmp_path, boxed_images):
+    content = coco([*enumerate(NAMES, 1)])
+    for image in range(boxed_images):
+        del content["annotations"][3 * image]["segmentation"]
+    write_coco(tmp_path, content, "annotations/instances_train2017.json", "train2017")
+    options = {"metainfo": dict(classes=NAMES), "model.mask_head.num_classes": 3}
+    config = load_config("mmdet::solo/solo_r50_fpn_1x_coco.py", options)
+    set_data_root(config, tmp_path)
+    dataset = config.train_dataloader.dataset
+    dataset.update(type="densevit.CocoDataset", metainfo=config.metainfo, pipeline=LOADING)
+    dataset.pop("backend_args")
+    if boxed_images == 2:
+        with pytest.raises(UserError, match="Most training images have objects without a mask"):
+            check_config(config, ["train"])
+    else:
+        check_config(config, ["train"])
+        assert [sample["img_id"] for sample in build("mmdet", **dataset)] == [2, 3]
 
 
 def test_a_segmentor_ignores_the_pixels_of_a_box(tmp_path):

@@ -147,26 +147,35 @@ def check_objects(config: Config, splits: list[Split], findings: Findings) -> No
     if not predicts_masks(config.model):
         findings.notes = {problem: items for problem, items in findings.notes.items() if BOXED not in problem}
     ours = [split for split in splits if isinstance(split.dataset, CocoDataset)]
-    if any(split.name == "train" and split.survey.boxed for split in ours):
-        _settle_boxed(config)
+    if boxed := [split for split in ours if split.name == "train" and split.survey.boxed]:
+        _settle_boxed(config, boxed, findings)
     for split in ours:
         _check_detector(config, split, findings)
     for name in dict.fromkeys(split.name for split in ours):
         _check_joined(config, name, [split.dataset for split in ours if split.name == name], findings)
 
 
-def _settle_boxed(config: Config) -> None:
+def _settle_boxed(config: Config, splits: list[Split], findings: Findings) -> None:
     """Writes into the config, where the Runner finds it, how objects without a mask avoid the mask loss."""
     parts = [*dicts_in(config.model)]
     is_mixed = any(type_name(part) == "MultiImageMixDataset" for part in dicts_in(config.train_dataloader))
     is_read = not is_mixed and any(part.get("type") in _READ_HAS_MASK for part in parts)
     ignores = predicts_masks(config.model) and not is_read
-    for dataset in datasets_in(config.train_dataloader):
-        if dataset["type"] == "densevit.CocoDataset" and (ignores or "ignore_boxed" in dataset):
-            dataset["ignore_boxed"] = ignores
-    for part in parts if ignores else ():
-        if type_name(part) == "MaxIoUAssigner" and part.get("ignore_iof_thr", -1) <= 0:
+    assigners = [part for part in parts if ignores and type_name(part) == "MaxIoUAssigner"]
+    for part in assigners:
+        if part.get("ignore_iof_thr", -1) <= 0:
             part["ignore_iof_thr"] = 0.5  # or ignored instances would be learnt as the background
+    flags = dict(ignore_boxed=ignores, skip_boxed=ignores and not assigners)
+    for dataset in datasets_in(config.train_dataloader):
+        if dataset["type"] == "densevit.CocoDataset":
+            dataset.update({key: value for key, value in flags.items() if value or key in dataset})
+    for split in splits if flags["skip_boxed"] else ():
+        paths = [sample["img_path"] for sample in split.survey.samples if "has_boxed" in sample]
+        cause = f"objects without a mask, which {config.model.type} would learn as the background"
+        if len(paths) > len(split.survey.samples) / 2:
+            findings.fault(f"Most training images have {cause}. Draw their masks, or use Mask R-CNN.", *paths)
+        else:
+            findings.note(f"Training images are left out for {cause}.", *paths)
 
 
 def _check_detector(config: Config, split: Split, findings: Findings) -> None:
