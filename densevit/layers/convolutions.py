@@ -60,6 +60,10 @@ class FoldedConv(Conv2d):
     def reset_parameters(self) -> None:
         nn.init.kaiming_normal_(self.weight, nonlinearity="relu")
 
+    def thaw(self) -> None:
+        """Lets the shift learn, under the same key. The weight can make up for any scale."""
+        self.shift = nn.Parameter(self.shift, self.weight.requires_grad)
+
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.weight * self.scale, self.shift)
 

@@ -128,6 +128,16 @@ def test_no_random_weight_or_statistic_is_frozen(upernet, name):
     assert all(parameter.requires_grad for parameter in model.backbone.parameters())
 
 
+def test_the_folded_norms_of_a_random_resnet_learn_and_resume(detr, tmp_path):
+    whole = train(detr, tmp_path / "a", train_cfg__max_epochs=2, val_dataloader=None)
+    shifts = [value for key, value in whole["state_dict"].items() if key.endswith(".shift")]
+    assert shifts and all(shift.any() for shift in shifts)
+    train(detr, tmp_path / "b", train_cfg__max_epochs=1, val_dataloader=None)
+    assert_same_run(
+        train(detr, tmp_path / "b", "--resume", train_cfg__max_epochs=2, val_dataloader=None), whole
+    )
+
+
 def test_a_resumed_run_stays_thawed_and_trained_weights_stay_frozen(upernet, finished, tmp_path):
     frozen = dict(model__backbone__frozen_stages=2, model__backbone__norm_eval=True, val_dataloader=None)
     train(upernet, tmp_path / "a", train_cfg__max_iters=2, **frozen)

@@ -8,6 +8,7 @@ from mmengine import Config
 from densevit.configure.overrides import dicts_in
 from densevit.configure.parts import arguments_of, class_counts
 from densevit.console import say
+from densevit.layers.convolutions import FoldedConv
 from densevit.models.build import build_model
 
 _THAWED = dict(frozen_stages=-1, norm_eval=False)
@@ -32,7 +33,8 @@ def thaw(model: Any, config: Config) -> bool:
     taken = arguments_of(backbone.__class__).keys() & _THAWED.keys()
     changes = {key: _THAWED[key] for key in taken if getattr(backbone, key, _THAWED[key]) != _THAWED[key]}
     norms = [part for part in dicts_in(options) if part.get("requires_grad") is False]
-    if not (changes or norms) or options.get("pretrained"):
+    folded = [each for each in backbone.modules() if isinstance(each, FoldedConv)] if backbone else []
+    if not (changes or norms or folded) or options.get("pretrained"):
         return False
     options.update(changes)
     for part in norms:
@@ -40,6 +42,8 @@ def thaw(model: Any, config: Config) -> bool:
     vars(backbone).update(changes)
     for name, parameter in build_model(config).backbone.named_parameters():
         backbone.get_parameter(name).requires_grad_(parameter.requires_grad)
+    for layer in folded:
+        layer.thaw()
     model.train()
     say("The backbone did not start from trained weights, so none of its stages or norms is frozen.")
     return True
