@@ -7,6 +7,7 @@ is too lossy in bf16. Maps here have their channels last.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ MIX_KERNEL = [
     [0, 0, 1],
 ]
 MIX_OUTPUTS = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+_MIX_GRADIENTS = [list(column) for column in zip(*MIX_OUTPUTS, strict=True)]
 
 # Below these, mixing the tiles or the kernel costs more than it saves.
 LEAST_CHANNELS, LEAST_PIXELS = 128, 2048
@@ -88,15 +90,13 @@ def convolve(x: Tensor, rows: slice, products: Iterable[Product], outputs: int) 
 
 
 def _in_bands(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    def band(images: slice, rows: slice) -> Tensor:
-        products = (partial(linear, weight=w, bias=b, groups=6) for w, b in kernels(weight, bias))
-        return convolve(x[images], rows, products, len(weight))
-
     result = None
-    for place in _bands(x, BAND_ELEMENTS // max(weight.shape[:2])):
-        part = band(*place)
-        result = x.new_empty(*x.shape[:3], len(weight)) if result is None else result
-        result[place] = part
+    for images, rows in _bands(x, BAND_ELEMENTS // max(weight.shape[:2])):
+        products = (partial(linear, weight=w, bias=b, groups=6) for w, b in kernels(weight, bias))
+        part = convolve(x[images], rows, products, len(weight))
+        if result is None:  # only now, after the first band's temporaries
+            result = x.new_empty(*x.shape[:3], len(weight))
+        result[images, rows] = part
         del part
     assert result is not None
     return result
@@ -104,15 +104,11 @@ def _in_bands(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     outputs, inputs = grad.shape[3], x.shape[3]
-    total, spread = (
-        x.new_zeros(9, outputs * inputs),
-        [list(column) for column in zip(*MIX_OUTPUTS, strict=True)],
-    )
+    total = x.new_zeros(9, outputs * inputs)
     for images, rows in _bands(x, BAND_ELEMENTS // (outputs + inputs)):
-        sides = (
-            _mixed_across(_mixed_down(y[images], rows, m), m) for y, m in ((grad, spread), (x, MIX_INPUTS))
-        )
-        for mix, left, right in zip(_kernel_mixes(x), *sides, strict=True):
+        grads = _mixed_across(_mixed_down(grad[images], rows, _MIX_GRADIENTS), _MIX_GRADIENTS)
+        tiles = _mixed_across(_mixed_down(x[images], rows, MIX_INPUTS), MIX_INPUTS)
+        for mix, left, right in zip(_kernel_mixes(x), grads, tiles, strict=True):
             points = [weight_gradient(left[:, j].contiguous(), right[:, j].contiguous()) for j in range(6)]
             total.addmm_(mix.T, torch.stack(points).flatten(1))
     return total.view(3, 3, outputs, inputs).permute(2, 3, 0, 1)
@@ -121,8 +117,8 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
 def _bands(x: Tensor, pixels: int) -> Iterator[tuple[slice, slice]]:
     """Even groups of images, or of one image's rows, of at most about that many pixels."""
     batch, height, width, _ = x.shape
-    count = -(-batch // -(-batch // max(pixels // (height * width), 1)))
-    step = 4 * -(-height // (4 * -(-height * width // pixels)))
+    groups, strips = ceil(batch / max(pixels // (height * width), 1)), ceil(height * width / pixels)
+    count, step = ceil(batch / groups), 4 * ceil(height / (4 * strips))
     for first in range(0, batch, count):
         for top in range(0, height, step):
             yield slice(first, first + count), slice(top, min(top + step, height))
@@ -136,7 +132,7 @@ def _mixed_down(x: Tensor, rows: slice, matrix: list[list[int]]) -> Tensor:
     """
     (batch, height, width, channels), span = x.shape, len(matrix[0])
     margin, count = (span - 4) // 2, rows.stop - rows.start
-    tall, wide = 4 * -(-(count + (batch > 1)) // 4), 4 * (width // 4 + 1)
+    tall, wide = 4 * ceil((count + (batch > 1)) / 4), 4 * (width // 4 + 1)
     padded = x.new_zeros(batch * tall + 2 * margin, wide, channels)
     top, bottom = max(rows.start - margin, 0), min(rows.stop + margin, height)
     places = padded[margin - rows.start + top :].unfold(0, bottom - top, tall).movedim(3, 1)
