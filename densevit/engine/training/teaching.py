@@ -74,19 +74,20 @@ class Teaching(Origin):
         channels = _channels(model, config)
         teacher = _teacher().to(next(model.parameters()).device)
         self.distillation = FeatureDistillation(model, teacher, channels)
-        self.pupils = {*model.backbone.parameters(), *self.distillation.parameters()}
+        self.pupils = model.backbone, self.distillation
         say(f"The backbone learns from the teacher {RECORD}")
 
     def adjust_rates(self, optimizer: torch.optim.Optimizer) -> None:
         least = self.settings.min_lr
         if not isinstance(optimizer, torch.optim.Adam):
             return
-        slow = [g for g in optimizer.param_groups if 0 < g["lr"] < least and self.pupils & set(g["params"])]
+        pupils = {parameter for part in self.pupils for parameter in part.parameters()}
+        slow = [g for g in optimizer.param_groups if 0 < g["lr"] < least and pupils & set(g["params"])]
         for group in slow:
             optimizer.param_groups.append(
-                dict(group, lr=least, params=[p for p in group["params"] if p in self.pupils])
+                dict(group, lr=least, params=[p for p in group["params"] if p in pupils])
             )
-            group["params"] = [p for p in group["params"] if p not in self.pupils]
+            group["params"] = [p for p in group["params"] if p not in pupils]
         optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
         if slow:
             say(
