@@ -1,5 +1,7 @@
 """The best class at each pixel of enlarged logits, which are never held whole."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,14 @@ from densevit.ops.upload import upload
 
 def resized_logits(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """[K, h, w] by the matrices [H, h] and [W, w] to [K, H, W], in the matrices' precision."""
+    row_bands, column_bands = (bands(m, len(m) if backend.is_plain() else 256) for m in (down, across))
+    down, across, logits = down.to(logits.device), across.to(logits.device), logits.to(down.dtype)
+    result = logits.new_empty(len(logits), len(down), len(across))
     with torch.autocast(logits.device.type, enabled=False):
-        return down.to(logits.device) @ (logits.to(down.dtype) @ across.to(logits.device).T)
+        for (rows, source_rows), (columns, source_columns) in product(row_bands, column_bands):
+            wide = logits[:, source_rows, source_columns] @ across[columns, source_columns].T
+            result[:, rows, columns] = down[rows, source_rows] @ wide
+    return result
 
 
 def resized_argmax(logits: Tensor, down: Tensor, across: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from densevit.ops.linear import grouped_linear, linear
 from densevit.ops.pooling import adaptive_average
 from densevit.ops.pyramid import add_enlarged
 from densevit.ops.resampling import resize_matrix
-from densevit.ops.resized_argmax import resized_argmax
+from densevit.ops.resized_argmax import resized_argmax, resized_logits
 from densevit.ops.resized_cross_entropy import resized_cross_entropy
 
 small = st.tuples(st.integers(1, 20), st.integers(1, 20))
@@ -57,6 +57,17 @@ def test_resized_argmax_is_interpolate_then_argmax(source, target, align_corners
     ]
     full = F.interpolate(logits[None], target, mode="bilinear", align_corners=align_corners)[0]
     assert torch.equal(resized_argmax(logits, *matrices), full.argmax(0))
+
+
+@given(small | large, st.tuples(st.integers(1, 700), st.integers(1, 700)), st.booleans())
+@example((40, 90), (300, 600), False)
+def test_resized_logits_are_interpolated(source, target, align_corners):
+    logits = torch.randn(3, *source).double()
+    matrices = (
+        resize_matrix(*axis, align_corners, torch.float64) for axis in zip(source, target, strict=True)
+    )
+    full = F.interpolate(logits[None], target, mode="bilinear", align_corners=align_corners)[0]
+    torch.testing.assert_close(resized_logits(logits, *matrices), full)
 
 
 @given(small, st.sampled_from([3, 5, 7]))

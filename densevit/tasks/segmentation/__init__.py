@@ -90,11 +90,18 @@ class SegmentationTask(Task):
             maps = label_maps([deciding], whole, metas)
             enlarged = (resized_logits(x, *whole.matrices(x, m)) for x, m in zip(logits, metas, strict=True))
         dtype = torch.uint8 if len(naming.classes) <= 256 else torch.uint16
-        chances = (x.float().softmax(0).cpu().numpy() for x in enlarged) if probabilities else repeat(None)
+        chances = map(_probabilities, enlarged) if probabilities else repeat(None)
         return [
             Segmentation(naming.classes, naming.palette, labels.to(dtype).cpu().numpy(), next(chances))
             for labels in maps
         ]
+
+
+def _probabilities(logits: Tensor) -> np.ndarray:
+    """Overwrites the logits, which may take gigabytes."""
+    for rows in (logits := logits.float()).split(64, dim=1):
+        rows.copy_(rows.softmax(0))
+    return logits.cpu().numpy()
 
 
 TASK = SegmentationTask()
