@@ -109,6 +109,17 @@ def test_a_recomputed_linear_layer_does_not_repeat_its_product():
     assert count_operations(step).macs.total() == 3 * x.numel() * len(weight)
 
 
+def test_a_linear_layer_has_second_derivatives():
+    x, weight, bias = leaf(300, 200), leaf(9, 200), leaf(9)
+
+    def second(function):
+        first = torch.autograd.grad(function(x, weight, bias).sin().sum(), (x, weight), create_graph=True)
+        return torch.autograd.grad(sum(each.square().mean() for each in first), (x, weight, bias))
+
+    for actual, expected in zip(second(linear), second(F.linear), strict=True):
+        assert (actual - expected).norm() < 1e-4 * expected.norm()
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_is_unbiased_and_follows_torchs_seed(rate):
     x = torch.ones(1001, 999, requires_grad=True)

@@ -83,8 +83,9 @@ def convolve(x: Tensor, rows: slice, products: Iterable[Product], outputs: int) 
     mixed = _mixed_down(x, rows, MIX_INPUTS)
     _, groups, width, inputs = mixed.shape
     results = mixed if outputs == inputs else x.new_empty(6, groups, width, outputs)
-    for points, product, result in zip(_mixed_across(mixed, MIX_INPUTS), products, results, strict=True):
-        _mix(MIX_OUTPUTS, product(points).view(-1, 6, outputs), result.view(-1, 4, outputs))
+    points = _mixed_across(mixed, MIX_INPUTS)  # zip would hold one row while it makes the next
+    for product, result in zip(products, results, strict=True):
+        _mix(MIX_OUTPUTS, product(next(points)).view(-1, 6, outputs), result.view(-1, 4, outputs))
     y = _mix(MIX_OUTPUTS, results.flatten(2).transpose(0, 1)).view(len(x), -1, width, outputs)
     return y[:, : rows.stop - rows.start, : x.shape[2]]
 
