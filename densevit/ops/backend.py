@@ -78,8 +78,10 @@ def is_exporting() -> bool:
 
 
 def is_eager_cpu(tensor: torch.Tensor) -> bool:
-    """Whether an operation on `tensor` may take a path from `ops.cpu`."""
-    return tensor.is_cpu and not (is_plain() or torch.compiler.is_compiling())
+    """Whether an operation on `tensor` may take a path from `ops.cpu`. Those do not suit torch.func."""
+    if not tensor.is_cpu or is_plain() or torch.compiler.is_compiling():
+        return False
+    return not torch._C._are_functorch_transforms_active()
 
 
 def saves_memory(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The fast torch paths of MPViT's and UperNet's operations, beside their definitions."""
 
 from copy import deepcopy
+from functools import partial
 from itertools import product
 from unittest import mock
 
@@ -109,14 +110,22 @@ def test_a_recomputed_linear_layer_does_not_repeat_its_product():
     assert count_operations(step).macs.total() == 3 * x.numel() * len(weight)
 
 
-def test_a_linear_layer_has_second_derivatives():
-    x, weight, bias = leaf(300, 200), leaf(9, 200), leaf(9)
+@pytest.mark.parametrize(
+    ("function", "definition", "shapes"),
+    [
+        (linear, F.linear, [(300, 200), (9, 200), (9,)]),
+        (conv3x3, partial(F.conv2d, padding=1), [(1, 128, 46, 46), (128, 128, 3, 3), (128,)]),
+    ],
+)
+def test_second_derivatives_and_torch_func_work_on_a_cpus_paths(function, definition, shapes):
+    inputs = [0.1 * leaf(*shape) for shape in shapes]
 
-    def second(function):
-        first = torch.autograd.grad(function(x, weight, bias).sin().sum(), (x, weight), create_graph=True)
-        return torch.autograd.grad(sum(each.square().mean() for each in first), (x, weight, bias))
+    def derivatives(function):
+        first = torch.autograd.grad(function(*inputs).sin().sum(), inputs[:2], create_graph=True)
+        second = torch.autograd.grad(sum(each.square().mean() for each in first), inputs)
+        return *second, torch.func.grad(lambda *given: function(*given).sin().sum(), 1)(*inputs)
 
-    for actual, expected in zip(second(linear), second(F.linear), strict=True):
+    for actual, expected in zip(derivatives(function), derivatives(definition), strict=True):
         assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from densevit.ops.cpu.linear import linear, weight_gradient
 
@@ -61,11 +61,15 @@ class _Winograd(torch.autograd.Function):
         return _in_bands(x, weight, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_input, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_weight = _weight_gradient(x, grad) if for_weight else None
-        grad_input = _in_bands(grad, weight.flip(2, 3).transpose(0, 1), None) if for_input else None
+        if torch.is_grad_enabled():  # for second derivatives
+            x, maps = x.movedim(3, 1), grad.movedim(3, 1)
+            grad_weight = conv2d_weight(x, weight.shape, maps, padding=1)
+            grad_input = conv2d_input(x.shape, weight, maps, padding=1).movedim(1, 3)
+        else:
+            grad_weight = _weight_gradient(x, grad) if for_weight else None
+            grad_input = _in_bands(grad, weight.flip(2, 3).transpose(0, 1), None) if for_input else None
         return grad_input, grad_weight, grad.sum((0, 1, 2)) if for_bias else None
 
 
