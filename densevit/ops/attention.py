@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from densevit.ops import backend
+from densevit.ops.cpu import attention as cpu
 from densevit.ops.dropout import dropout as dropped
 
 # Not cuDNN's, which builds a plan for each new shape, and is reported to give NaN gradients under masks.
@@ -24,6 +25,8 @@ def attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """softmax(scale * q k^T + bias) v on B x heads x N x d. The scale defaults to 1 / sqrt(d)."""
+    if bias is None and not dropout and backend.is_eager_cpu(q) and cpu.pays(q, k, v):
+        return cpu.Attention.apply(q, k, v, q.shape[-1] ** -0.5 if scale is None else scale)
     # A CPU's fused kernel does not use its bf16 instructions, and takes three times as long as two products.
     # Nor has it dropout, for which torch too takes products.
     is_slow = q.dtype == torch.bfloat16 and q.requires_grad and q.shape[-2] * k.shape[-2] <= _MOST_PAIRS

@@ -10,6 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def has_onednn() -> bool:
+    """Whether this is an x86 CPU, and torch was built with oneDNN."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def pays(x: Tensor) -> bool:
     return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and x.numel() >= 2**15
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from densevit.ops import backend
 from densevit.ops.cpu import winograd
-from densevit.ops.cpu.linear import as_pixels, as_rows
+from densevit.ops.cpu.linear import as_pixels, as_rows, has_onednn
 from densevit.ops.cpu.winograd import LEAST_CHANNELS
 
 LEAST_PIXELS = 256  # with fewer, reading Winograd's larger weights costs more than they save
@@ -21,7 +21,7 @@ def suits(x: Tensor) -> bool:
         return False
     if torch.is_autocast_enabled("cpu"):
         return torch.get_autocast_dtype("cpu") == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return has_onednn()
 
 
 class Convolution:
