@@ -75,11 +75,11 @@ class _Winograd(torch.autograd.Function):
 
 def kernels(weight: Tensor, bias: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
     """For each row of points, the six weights [6 * O, I] and their biases."""
-    taps = weight.permute(2, 3, 0, 1).reshape(9, -1)
+    taps = weight.flatten(2).mT  # no copy, even of a slice of the input channels
     for row, mix in enumerate(_kernel_mixes(weight)):
         # Every output takes the product of point (1, 1) once.
         biases = None if bias is None or row != 1 else torch.outer(torch.arange(6) == 1, bias).flatten()
-        yield (mix @ taps).view(-1, weight.shape[1]), biases
+        yield mix.expand(len(taps), -1, -1).bmm(taps).transpose(0, 1).flatten(0, 1), biases
 
 
 def convolve(x: Tensor, rows: slice, products: Iterable[Product], outputs: int) -> Tensor:
