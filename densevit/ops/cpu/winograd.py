@@ -69,7 +69,8 @@ class _Winograd(torch.autograd.Function):
             grad_input = conv2d_input(x.shape, weight, maps, padding=1).movedim(1, 3)
         else:
             grad_weight = _weight_gradient(x, grad) if for_weight else None
-            grad_input = _in_bands(grad, weight.flip(2, 3).transpose(0, 1), None) if for_input else None
+            flipped = weight.transpose(0, 1).contiguous().flip(2, 3)  # `kernels` is slow on a transposed view
+            grad_input = _in_bands(grad, flipped, None) if for_input else None
         return grad_input, grad_weight, grad.sum((0, 1, 2)) if for_bias else None
 
 
