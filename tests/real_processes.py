@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import time
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from torch.nn.parallel import DistributedDataParallel
 
 from densevit import cli
 from densevit.engine.training.history import History
@@ -147,4 +147,6 @@ def _main(arguments, environment):
     os.setsid()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    sys.exit(cli.main(arguments))
+    cli.main(arguments)
+    # It would keep the process group's threads running, and they can abort a real process as it ends.
+    assert not any(issubclass(type(each), DistributedDataParallel) for each in gc.get_objects())

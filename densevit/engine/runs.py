@@ -72,8 +72,10 @@ def train(
                 (log_to_file if report else say)(note)  # the check has just shown them
             with closing(trainer.visualizer):
                 trainer.train(report)
-        say(f"Finished. The last checkpoint is {trainer.last_checkpoint}")
-        return trainer.last_checkpoint
+        last = trainer.last_checkpoint
+        del trainer  # so that the process group can end
+        say(f"Finished. The last checkpoint is {last}")
+        return last
 
 
 def test(

@@ -1,5 +1,6 @@
 """Joins the processes that torchrun, Slurm or MPI started: over NCCL on GPUs, over gloo on CPUs."""
 
+import gc
 import os
 import subprocess
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ def process_group(config: Config, device_name: str) -> Iterator[torch.device]:
     distributed.init_process_group(backend, timeout=timedelta(seconds=options.get("timeout", 1800)))
     with _one_message(distributed.group.WORLD.get_group_store()):  # type: ignore[union-attr]
         yield device
+    # A wrapped model is in a cycle, and holds the group. Threads of it that outlive Python abort the process.
+    gc.collect()
     distributed.destroy_process_group()  # not after an error: it would wait for the other processes
 
 
