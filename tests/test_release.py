@@ -55,9 +55,11 @@ UPERNET = """
     auxiliary_head=dict(dropout_ratio=0),
     data_preprocessor=dict(size=(128, 128)),
 """
+# Among a thousand proposals of an untrained head, rounding decides the order and so the sample. The release
+# then differs from itself by a third with another number of threads.
 MASK_RCNN = """
     backbone=dict(drop_path_rate=0.0),
-    train_cfg=dict(rcnn=dict(sampler=dict(num=32))),
+    train_cfg=dict(rpn_proposal=dict(max_per_img=16), rcnn=dict(sampler=dict(num=32))),
     test_cfg=dict(rpn=dict(max_per_img=50), rcnn=dict(score_thr=0.0, max_per_img=10)),
 """
 HEADLINES = {  # the data, the starting weights, the training pipeline and the changes to the model
