@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from densevit.checkpoints.reading import State
 from densevit.checkpoints.vit import convert_dinov2, convert_vit
@@ -202,7 +203,10 @@ class ViT(SingleStride):
             x = x + sincos(patches).flatten(0, 1)
         elif self.pos_embed is not None:
             table = self.pos_embed[:, self.extra_tokens :]
-            fits = not backend.is_plain() and grid == self.grid  # an exported model serves any size
+            # An exported model serves any size, and so does one compiled for free sizes.
+            fits = not (backend.is_plain() or torch.jit.is_tracing()) and all(
+                statically_known_true(new == old) for new, old in zip(grid, self.grid, strict=True)
+            )
             # DINOv2's authors antialias the table only in their models with registers.
             x = x + (table if fits else resize_table(table, self.grid, grid, bool(self.registers)))
             if tokens is not None:
