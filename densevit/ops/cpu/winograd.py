@@ -69,8 +69,9 @@ class _Winograd(torch.autograd.Function):
             grad_input = conv2d_input(x.shape, weight, maps, padding=1).movedim(1, 3)
         else:
             grad_weight = _weight_gradient(x, grad) if for_weight else None
-            flipped = weight.transpose(0, 1).contiguous().flip(2, 3)  # `kernels` is slow on a transposed view
-            grad_input = _in_bands(grad, flipped, None) if for_input else None
+            grad_input = None
+            if for_input:  # `kernels` is slow on a transposed view
+                grad_input = _in_bands(grad, weight.transpose(0, 1).contiguous().flip(2, 3), None)
         return grad_input, grad_weight, grad.sum((0, 1, 2)) if for_bias else None
 
 
@@ -80,7 +81,7 @@ def kernels(weight: Tensor, bias: Tensor | None) -> Iterator[tuple[Tensor, Tenso
     for row, mix in enumerate(_kernel_mixes(weight)):
         # Every output takes the product of point (1, 1) once.
         biases = None if bias is None or row != 1 else torch.outer(torch.arange(6) == 1, bias).flatten()
-        yield mix.expand(len(taps), -1, -1).bmm(taps).transpose(0, 1).flatten(0, 1), biases
+        yield _mix(mix, taps).transpose(0, 1).flatten(0, 1), biases
 
 
 def convolve(x: Tensor, rows: slice, products: Iterable[Product], outputs: int) -> Tensor:
@@ -159,8 +160,9 @@ def _mixed_across(mixed: Tensor, matrix: list[list[int]]) -> Iterator[Tensor]:
         yield _mix(matrix, tiles)
 
 
-def _mix(matrix: list[list[int]], x: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.bmm(x.new_tensor(matrix).expand(len(x), -1, -1), x, out=out)
+def _mix(matrix: list[list[int]] | Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    matrix = torch.as_tensor(matrix, dtype=x.dtype, device=x.device)
+    return torch.bmm(matrix.expand(len(x), -1, -1), x, out=out)
 
 
 def _kernel_mixes(like: Tensor) -> Tensor:
